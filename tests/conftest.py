@@ -1,0 +1,24 @@
+"""The devices and back ends that the suite runs on."""
+
+import pytest
+import torch
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(
+    params=[
+        ("torch", "cpu"),
+        pytest.param(("torch", "cuda"), marks=needs_cuda),
+        pytest.param(("triton", "cuda"), marks=needs_cuda),
+    ],
+    ids="-".join,
+)
+def route(request):
+    """The options that pick one back end on one device: `impute(x, **route)`."""
+    return dict(zip(("backend", "device"), request.param, strict=True))

@@ -1,0 +1,16 @@
+"""The method, in plain torch. Tensors in, tensors out: no frames, files or modules.
+
+Notation, used throughout:
+
+    x           a table in the user's units, with NaN at its gaps; (rows, columns)
+    z           the same rows encoded: standardized, categories one-hot, 0 at the gaps;
+                (rows, features)
+    observed    True where z holds evidence; (rows, features)
+    donors      the encoded reference rows with their gaps filled; (donors, features)
+    known       True where a donor's cell was observed rather than guessed
+    neighbors   indices into donors, nearest first, -1 where there are too few; (rows, K)
+    n_gaps      an upper bound on the unobserved features of any row in a chunk
+
+The arithmetic is float64 whatever the input's dtype. Products then do not cancel, a Gram matrix
+bears any useful penalty, and the caller's TF32 and autocast settings have nothing to act on.
+"""

@@ -1,0 +1,32 @@
+"""Each row's gaps side by side, so that rows with different gaps share one batched solve."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Gaps(NamedTuple):
+    index: Tensor  # (rows, n_gaps) a row's unobserved features, then some others as padding
+    real: Tensor  # (rows, n_gaps) False at the padding
+    width: int
+
+    @staticmethod
+    def of(observed: Tensor, n_gaps: int) -> "Gaps":
+        index = observed.to(torch.uint8).argsort(dim=1, stable=True)[:, :n_gaps]
+        return Gaps(index, ~observed.gather(1, index), observed.shape[1])
+
+    def take(self, table: Tensor) -> Tensor:
+        """(rows, m, features) -> (rows, m, n_gaps), with 0 as padding."""
+        return (
+            table.gather(2, self.index[:, None].expand(-1, table.shape[1], -1)) * self.real[:, None]
+        )
+
+    def put(self, packed: Tensor) -> Tensor:
+        """(rows, m, n_gaps) -> (rows, m, features), with 0 at the observed features."""
+        table = packed.new_zeros(*packed.shape[:2], self.width)
+        return table.scatter(2, self.index[:, None].expand_as(packed), packed * self.real[:, None])
+
+    def indicators(self) -> Tensor:
+        """(rows · n_gaps, features): a product with it sums by feature, in a fixed order."""
+        return self.put(torch.diag_embed(self.real.double())).flatten(0, 1)

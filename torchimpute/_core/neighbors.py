@@ -1,0 +1,107 @@
+"""The K nearest donors under a masked, weighted distance: d² = Σⱼ wⱼ (zⱼ - donorⱼ)².
+
+The search has two steps. A matrix product gives the least distance in each small group of
+donors, and the K nearest donors lie in the K groups with the least minima. Those few are then
+measured by direct differences. Both steps rank on (distance rounded to float32, index), so a tie
+goes to the lower index on every device, however the rows are batched.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+SPARE_GROUPS = 2  # for minima that the product's rounding puts in the wrong order
+CACHED_PAIRS = 2**18  # a tile of distances that stays in a CPU's cache
+BARRED = 2.0**200  # infinite in float32
+
+
+def search(
+    z: Tensor, weights: Tensor, wanted: Tensor, donors: Tensor, known: Tensor, k: int, memory: int
+) -> Tensor:
+    """Indices of the k nearest donors, nearest first, and -1 once they run out; (rows, k).
+
+    `weights` is 0 at a row's gaps. Unless `known` is empty, a donor qualifies only if it has
+    observed one of the row's `wanted` features. That keeps out donors with nothing but guesses
+    to offer, and among them the row itself.
+    """
+    count, width = donors.shape
+    size = 2 ** max(0, round(math.log2(count / (k * width)) / 2))  # balances the two steps
+    groups = -(-count // size)
+    kept = min(k + SPARE_GROUPS, groups)
+    row_bytes = 40 * groups + kept * size * (10 * width + 48)
+    step = max(1, memory // 2 // row_bytes)
+    if z.is_cpu:
+        step = min(step, 256)
+    within = torch.arange(size, device=z.device)
+    found = []
+    for rows in zip(z.split(step), weights.split(step), wanted.split(step), strict=True):
+        minima = _group_minima(*rows, donors, known, size, memory // 2)
+        nearest = least(minima, torch.arange(groups, device=z.device), kept)
+        candidates = (nearest[:, :, None] * size + within).flatten(1)
+        found.append(rank(*rows, donors, known, candidates, k))
+    return torch.cat(found)
+
+
+def rank(
+    z: Tensor,
+    weights: Tensor,
+    wanted: Tensor,
+    donors: Tensor,
+    known: Tensor,
+    candidates: Tensor,
+    k: int,
+) -> Tensor:
+    """The k nearest of each row's `candidates`, some out of range, by direct differences."""
+    index = candidates.clamp(0, len(donors) - 1)
+    squares = gather(donors, index).sub_(z[:, None]).square_()
+    distances = (weights[:, None] @ squares.mT)[:, 0]
+    qualifies = index == candidates
+    if known.numel():
+        qualifies &= (gather(known, index) & wanted[:, None]).view(torch.uint8).amax(2) > 0
+    return least(distances.where(qualifies, torch.inf), index, k)
+
+
+def least(distances: Tensor, index: Tensor, k: int) -> Tensor:
+    """The `index` of each row's k least (float32 distance, index) pairs; -1 for an infinite one."""
+    keys = distances.float().view(torch.int32).long() << 32 | index
+    keys = keys.topk(k, largest=False).values
+    return torch.where(keys >> 32 < 0x7F800000, keys & 0xFFFFFFFF, -1)
+
+
+def gather(table: Tensor, index: Tensor) -> Tensor:
+    """table[index] for whole rows, which index_select copies several times faster."""
+    return table.index_select(0, index.flatten()).unflatten(0, index.shape)
+
+
+def _group_minima(
+    z: Tensor,
+    weights: Tensor,
+    wanted: Tensor,
+    donors: Tensor,
+    known: Tensor,
+    size: int,
+    memory: int,
+) -> Tensor:
+    """The least d² in each run of `size` donors, as [r², r] · [w, -2wz] + Σwz²; (rows, groups)."""
+    centre = donors[:256].mean(0)
+    z = z - centre
+    factors = torch.cat([weights, -2 * weights * z], 1).T
+    norms = (weights * z * z).sum(1)
+    bars = -2 * BARRED * wanted.T.double()
+    tile = memory // (24 * len(z) + 40 * z.shape[1])
+    if z.is_cpu:
+        tile = min(tile, CACHED_PAIRS // len(z))
+    tile = max(1, tile // size) * size
+    minima = []
+    for start in range(0, len(donors), tile):
+        part = donors[start : start + tile] - centre
+        distances = torch.cat([part * part, part], 1) @ factors
+        if known.numel():  # BARRED for a donor with no wanted feature, else at most -BARRED
+            barred = (known[start : start + tile].double() @ bars).add_(BARRED)
+            torch.maximum(distances, barred, out=distances)
+        if short := -len(part) % size:
+            distances = torch.nn.functional.pad(distances, (0, 0, 0, short), value=BARRED)
+        minima.append(distances.unflatten(0, (-1, size)).amin(1))
+    lowest = torch.cat(minima).add_(norms)
+    return lowest.masked_fill_(lowest < 1e-13 * norms, 0).T.contiguous()  # what is left of a true 0

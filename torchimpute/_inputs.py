@@ -1,0 +1,93 @@
+"""From what a user passes to a checked table of floats, and back to the same kind."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Table(NamedTuple):
+    """An array or tensor as the core takes it."""
+
+    x: Tensor  # (rows, columns) with NaN at the gaps; may share memory with the input
+    leading: tuple[int, ...]  # the input's shape without its last dimension
+    numpy: bool
+
+    def restore(self, result: Tensor) -> Any:
+        """A result with one entry for each row, in the input's leading shape and kind."""
+        result = result.reshape(*self.leading, *result.shape[1:])
+        return result.numpy() if self.numpy else result
+
+
+def read(data: Any, observed: Any = None, name: str = "x") -> Table:
+    """Check `data`, of shape (..., columns). What lies where `observed` is False is never read."""
+    if isinstance(data, np.ma.MaskedArray):
+        unmasked = ~np.ma.getmaskarray(data)
+        observed = unmasked if observed is None else _mask(observed, data.shape).numpy() & unmasked
+    x = _floats(data, name)
+    if x.ndim == 0 or x.shape[-1] == 0:
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)}; pass a table of shape (rows, columns) with at "
+            "least one column"
+        )
+    if observed is not None:
+        x = x.where(_mask(observed, x.shape).to(x.device), torch.nan)
+    return Table(x.reshape(-1, x.shape[-1]), tuple(x.shape[:-1]), not isinstance(data, Tensor))
+
+
+def refuse_infinity(x: Tensor, name: str = "x") -> None:
+    if x.isinf().any():
+        row, column = x.isinf().nonzero()[0].tolist()
+        raise ValueError(
+            f"{name} holds {x[row, column].item()} at row {row}, column {column}; replace "
+            "infinite values with NaN to have them filled, or with finite numbers"
+        )
+
+
+def _floats(data: Any, name: str) -> Tensor:
+    sparse = sys.modules.get("scipy.sparse")
+    if (sparse and sparse.issparse(data)) or getattr(
+        data, "layout", torch.strided
+    ) != torch.strided:
+        raise TypeError(
+            f"{name} is sparse, so its absent cells could be zeros or gaps; pass a dense table "
+            "with NaN at the gaps"
+        )
+    if not isinstance(data, Tensor):
+        data = _from_array(data, name)
+    if data.is_complex():
+        raise TypeError(f"{name} is complex; pass its real and imaginary parts as columns")
+    return data if data.is_floating_point() else data.double()
+
+
+def _from_array(data: Any, name: str) -> Tensor:
+    try:
+        array = np.asarray(data)
+        if array.dtype == object and not any(isinstance(cell, str | bytes) for cell in array.flat):
+            array = array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} is not a table of numbers ({error}); pass a tensor, an array or a data frame"
+        ) from error
+    if array.dtype.kind not in "biufc":
+        raise TypeError(
+            f"{name} holds text or other values that are not numbers (dtype {array.dtype}); "
+            "convert them, or pass a data frame, where text columns are categories"
+        )
+    dtype = np.float64 if array.dtype == np.longdouble else array.dtype.newbyteorder("=")
+    array = np.require(array, dtype, "CW")
+    return torch.from_numpy(array if min(array.strides, default=0) >= 0 else array.copy())
+
+
+def _mask(observed: Any, shape: tuple[int, ...]) -> Tensor:
+    mask = observed if isinstance(observed, Tensor) else torch.from_numpy(np.array(observed))
+    if mask.dtype != torch.bool:
+        raise TypeError(f"observed has dtype {mask.dtype}; pass booleans, True where observed")
+    if mask.shape != shape:
+        raise ValueError(
+            f"observed has shape {tuple(mask.shape)} and the table has shape {tuple(shape)}; "
+            "pass one boolean for each cell"
+        )
+    return mask
