@@ -25,7 +25,7 @@ class Problem(NamedTuple):
     right: Tensor  # (rows, n, targets) AᵀB, or B in the dual
     total: Tensor  # (rows, targets) ‖B‖²
     alphas: Tensor  # (rows, penalties)
-    count: Tensor  # (rows,) the effective number of neighbours, K
+    effective: Tensor  # (rows,) the effective number of neighbours, K
     dual: bool
     soft: bool
 
