@@ -1,0 +1,169 @@
+"""The methods in slow, obvious float64 NumPy, one row at a time. It imports nothing of the package.
+
+Tables have NaN at their gaps. Sorts are full sorts and hat matrices are written out.
+"""
+
+import numpy as np
+
+
+def masked_distances(x, reference):
+    """Over the columns that both rows have; infinite where there is none."""
+    out = np.empty((len(x), len(reference)))
+    for i, a in enumerate(x):
+        for j, b in enumerate(reference):
+            both = ~np.isnan(a) & ~np.isnan(b)
+            out[i, j] = np.sqrt(np.sum((a[both] - b[both]) ** 2)) if both.any() else np.inf
+    return out
+
+
+def nearest(squares, k):
+    """The k least finite squared distances' indices. A tie in float32 goes to the lower index."""
+    order = np.argsort(squares.astype(np.float32), kind="stable")
+    return order[np.isfinite(squares[order])][:k]
+
+
+def search(z, weights, wanted, donors, known, k):
+    """One row's k nearest donors, among those that observed one of its wanted features."""
+    squares = ((donors - z) ** 2 * weights).sum(1)
+    if known is not None:
+        squares[~known[:, wanted].any(1)] = np.inf
+    return nearest(squares, k)
+
+
+def condition(z, observed, mean, covariance):
+    """One row with a Gaussian's conditional mean at its gaps, and the conditional covariance."""
+    o, m = observed, ~observed
+    slopes = np.linalg.solve(covariance[np.ix_(o, o)], covariance[np.ix_(o, m)])
+    filled, spread = z.copy(), np.zeros_like(covariance)
+    filled[m] = mean[m] + (z[o] - mean[o]) @ slopes
+    spread[np.ix_(m, m)] = covariance[np.ix_(m, m)] - covariance[np.ix_(m, o)] @ slopes
+    return filled, spread
+
+
+def tikhonov(a, alpha):
+    """(AᵀA + λI)⁻¹ Aᵀ, as the least-squares problem that it solves."""
+    k, n = a.shape
+    stacked = np.vstack([a, np.sqrt(alpha) * np.eye(n)])
+    return np.linalg.lstsq(stacked, np.eye(k + n, k), rcond=None)[0]
+
+
+def gcv(a, b, alpha):
+    rest = np.eye(len(a)) - a @ tikhonov(a, alpha)
+    return len(a) * np.sum((rest @ b) ** 2) / np.trace(rest) ** 2
+
+
+def ridge_gcv(a, b, alpha="gcv"):
+    """The coefficients at the λ with the least GCV, and that λ."""
+    alphas = np.sum(a**2) * np.logspace(-8, 1, 37) if isinstance(alpha, str) else np.ravel(alpha)
+    best = min(alphas, key=lambda alpha: gcv(a, b, alpha))
+    return tikhonov(a, best) @ b, best
+
+
+def published(x, reference, method, n_neighbors, alpha="gcv", weights="distance", standardize=True):
+    """x filled by "knn", "lls" or "rlls" from the reference's complete rows; and their indices."""
+    x, reference = x.astype(float), reference.astype(float)
+    offset = np.nanmean(reference, 0) if standardize else 0.0
+    scale = np.nanstd(reference, 0) if standardize else 1.0
+    complete = np.flatnonzero(~np.isnan(reference).any(1))
+    donors, z = (reference[complete] - offset) / scale, (x - offset) / scale
+    neighbors = np.full((len(x), min(n_neighbors, len(donors))), -1)
+    for i, row in enumerate(z):
+        gaps = np.isnan(row)
+        if not gaps.any():
+            continue
+        squares = ((donors[:, ~gaps] - row[~gaps]) ** 2).sum(1)
+        near = nearest(squares, n_neighbors)
+        y, a, b = row[~gaps], donors[near][:, ~gaps], donors[near][:, gaps]
+        if method == "lls":
+            row[gaps] = y @ np.linalg.lstsq(a, b, rcond=1e-9)[0]
+        elif method == "rlls":
+            row[gaps] = y @ ridge_gcv(a, b, alpha)[0]
+        elif weights == "uniform":
+            row[gaps] = b.mean(0)
+        elif squares.min() == 0:
+            row[gaps] = b[squares[near] == 0].mean(0)
+        else:
+            row[gaps] = np.average(b, 0, 1 / squares[near])
+        neighbors[i] = complete[near]
+    return np.where(np.isnan(x), z * scale + offset, x), neighbors
+
+
+def default(x, learnt, n_neighbors=64, relative=True):
+    """x filled by the default method, given what `fit` learnt as a dict of arrays by name.
+
+    Returns the values, their standard deviations and the neighbours. Every incomplete row needs
+    some evidence, and no cell may be wild.
+    """
+    source, level, offset, scale = (learnt[n] for n in ("source", "level", "offset", "scale"))
+    low, high = (learnt["bounds"][:, source] - offset) / scale
+    k = min(n_neighbors, len(learnt["donors"]))
+    values, std, neighbors = x.astype(float), np.zeros(x.shape), np.full((len(x), k), -1)
+    for i, row in enumerate(values):
+        gaps = np.isnan(row[source])
+        if not gaps.any():
+            continue
+        z = (np.where(np.isnan(level), row[source], row[source] == level) - offset) / scale
+        estimates, scatter, near = _default_row(np.where(gaps, 0, z), gaps, learnt, k, relative)
+        estimates = np.clip(estimates, low, high)
+        blended = (learnt["blend"] * estimates).sum(0)
+        disagreement = (learnt["blend"] * (estimates - blended) ** 2).sum(0)
+        gain, floor, _ = learnt["noise"]
+        deviation = np.sqrt(gain * (scatter + disagreement) + floor) * scale
+        raw = blended * scale + offset
+        for column in np.flatnonzero(np.isnan(row)):
+            own = np.flatnonzero(source == column)
+            best = own[raw[own].astype(np.float32).argmax()]
+            row[column] = raw[best] if np.isnan(level[best]) else level[best]
+            std[i, column] = deviation[best]
+        neighbors[i, : len(near)] = learnt["rows"][near]
+    return values, std, neighbors
+
+
+def _default_row(z, gaps, learnt, k, relative):
+    """One encoded row's four estimates, the variance of its residuals, and its neighbours."""
+    donors, relevance = learnt["donors"], learnt["relevance"]
+    known = learnt["known"] if learnt["known"].size else np.ones(donors.shape, bool)
+    weights = np.where(gaps, 0.0, (relevance[gaps] + 0.2).sum(0) if relevance.size else 1.0)
+    weights /= weights.max()
+    near = search(z, weights, gaps, donors, known, k + 1)
+    squares = ((donors[near] - z) ** 2 * weights).sum(1)
+    edge = squares.max() * (1.001 if len(near) > k else 2)
+    found, near = len(near), near[:k]
+    shares = 1 - squares[:k] / edge if edge else np.ones(len(near))
+    shares /= shares.sum()
+    differences = (donors[near] - z)[:, ~gaps]
+
+    estimates, scatter = np.tile(learnt["mean"], (4, 1)), np.zeros(len(z))
+    for j in np.flatnonzero(gaps):
+        target, design = donors[near, j], differences * np.sqrt(weights[~gaps])
+        fit, residuals = _soft_ridge(design, target, shares, learnt["alphas"], relative)
+        spans = np.abs(differences) @ np.sqrt(relevance[j] if relevance.size else ~gaps)[~gaps]
+        spans = spans / (shares @ spans) if spans.any() else spans
+        voice = np.minimum(shares * found, 1)
+        if learnt["known"].size:
+            voice = voice * (known[near, j] + 1e-6)
+        votes = voice * np.exp(-8 * np.minimum(spans, 20))
+        corrected = fit + votes @ residuals / (votes.sum() + 0.05)
+        estimates[:3, j] = fit, corrected, np.average(target, weights=votes)
+        scatter[j] = np.average(residuals**2, weights=voice)
+    if learnt["precision"].size:
+        covariance = np.linalg.inv(learnt["precision"])
+        estimates[3], _ = condition(z, ~gaps, learnt["mean"], covariance)
+    return estimates, scatter, near
+
+
+def _soft_ridge(design, target, shares, alphas, relative):
+    """A weighted ridge with a free intercept, averaged over λ: its value at 0, and residuals."""
+    count = 1 / np.sum(shares**2)
+    root = np.sqrt(shares * count)
+    centre, level = shares @ design, shares @ target
+    a, b = (design - centre) * root[:, None], (target - level) * root
+    slopes, scores = [], []
+    for alpha in alphas * ((np.sum(a**2) or 1) if relative else 1):
+        solver = tikhonov(a, alpha)
+        hat = a @ solver
+        free = max(1 - 1.4 * (1 + np.trace(hat)) / count, 1e-3)
+        slopes.append(solver @ b)
+        scores.append(-count / 2 * np.log((np.sum((b - hat @ b) ** 2) + 1e-100) / free**2))
+    slope = np.average(slopes, 0, np.exp(scores - np.max(scores)))
+    return level - centre @ slope, target - level - (design - centre) @ slope
