@@ -56,7 +56,7 @@ def explain(route, monkeypatch):
         ran.clear()
         found = imputer.explain(x)
         assert set(ran) == {(route["backend"], "search"), (route["backend"], "estimate")}
-        learnt = imputer._reference.tensors()
+        learnt = imputer._fitted.reference.tensors()
         return found, {name: tensor.cpu().numpy() for name, tensor in learnt.items()}
 
     monkeypatch.setattr(_kernels, "choose", watched)

@@ -16,7 +16,7 @@ from ._core import chunks
 from ._core.encoding import extremes
 from ._core.neighbors import least
 from ._core.ridge import ridge
-from ._inputs import Table, read, refuse_infinity
+from ._inputs import Table, read_array, refuse_infinity
 from ._options import Options
 
 __all__ = ["Neighbors", "Ridge", "masked_distances", "nearest_neighbors", "ridge_gcv"]
@@ -56,7 +56,7 @@ def masked_distances(x: Any, reference: Any = None, *, memory_limit: int | None 
     out = table.x.new_empty(len(table.x), len(others))
     for rows, tile, squares in _tiles(table.x, others, unit, Options(memory_limit=memory_limit)):
         out[rows, tile] = _root(squares) * unit
-    return table.restore(out)
+    return table.rows(out)
 
 
 def nearest_neighbors(
@@ -93,7 +93,7 @@ def nearest_neighbors(
         found = index.gather(1, chosen.clamp_min(0)).where(chosen >= 0, -1)
         if tile.stop == len(others):
             distances[rows], indices[rows] = _root(best) * unit, found
-    return Neighbors(table.restore(distances), table.restore(indices))
+    return Neighbors(table.rows(distances), table.rows(indices))
 
 
 def ridge_gcv(
@@ -115,7 +115,7 @@ def ridge_gcv(
         alpha: A fixed λ, some to choose from, or "gcv" for 37 values from 1e-8 to 10 times tr AᵀA.
     """
     options = Options(alpha=alpha, memory_limit=memory_limit)
-    left, right = read(design, name="design"), read(targets, name="targets")
+    left, right = read_array(design, name="design"), read_array(targets, name="targets")
     single = (*right.leading, right.x.shape[1]) == left.leading
     if not left.leading or not left.leading[-1] or not (single or right.leading == left.leading):
         raise ValueError(
@@ -141,7 +141,7 @@ def ridge_gcv(
         coefficients[part], chosen[part] = _ridge(a[part], b[part], alphas, relative)
     coefficients = coefficients[..., 0] if single else coefficients
     batch = left._replace(leading=left.leading[:-1])
-    return Ridge(batch.restore(coefficients), batch.restore(chosen[:, None])[..., 0])
+    return Ridge(batch.rows(coefficients), batch.rows(chosen[:, None])[..., 0])
 
 
 def _ridge(a: Tensor, b: Tensor, alphas: Tensor, relative: bool) -> tuple[Tensor, Tensor]:
@@ -156,11 +156,11 @@ def _ridge(a: Tensor, b: Tensor, alphas: Tensor, relative: bool) -> tuple[Tensor
 
 
 def _pair(x: Any, reference: Any) -> tuple[Table, Tensor]:
-    table = read(x)
+    table = read_array(x)
     refuse_infinity(table.x)
     if reference is None:
         return table, table.x
-    others = read(reference, name="reference").x
+    others = read_array(reference, name="reference").x
     refuse_infinity(others, "reference")
     if others.shape[1] != table.x.shape[1]:
         raise ValueError(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ._core.encoding import extremes
-from ._inputs import read, refuse_infinity
+from ._inputs import read_array, refuse_infinity
 
 __all__ = ["dac", "pac", "rmse"]
 
@@ -87,7 +87,7 @@ def _match(truth: Any, other: Any, name: str) -> None:
 
 
 def _columns(data: Any, name: str) -> Tensor:
-    x = read(data, name=name).x.double()
+    x = read_array(data, name=name).x.double()
     x = x.T if np.ndim(data) == 1 else x
     refuse_infinity(x, name)
     return x

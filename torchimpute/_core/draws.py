@@ -1,0 +1,153 @@
+"""Plausible completions of a row, for multiple imputation.
+
+A draw is the point fill plus two terms, scaled together to the calibrated deviation:
+
+- The residuals of one neighbour, picked by its weight. One neighbour serves all of a row's gaps,
+  so the draws keep the gaps' dependence and skew.
+- A wild bootstrap of the fill itself, Σₖ wₖ ξₖ residualₖ. Each donor has one multiplier ξ in a
+  draw, whichever row uses it, so the fills err together, as Rubin's rules require.
+
+Every random number is a hash of its place, so no draw depends on how the work is split.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.special import ndtri
+
+from . import local
+from .encoding import Encoding
+from .fill import Filler
+from .neighbors import gather
+from .ridge import TINY
+
+FLAT = 1e-20  # a variance of the residuals below this is only rounding, and has no shape to copy
+DRAWS, PICKS, MULTIPLIERS, TOP_UPS, CATEGORIES, STAND_INS = range(6)  # independent random streams
+
+
+class Spread(NamedTuple):
+    """How a chunk of rows may vary about its fills."""
+
+    z: Tensor  # (rows, 1, features) the fills
+    neighbors: Tensor  # (rows, K)
+    shares: Tensor  # (rows, K)
+    donors: Tensor  # (rows, K, features)
+    residuals: Tensor  # (rows, K, features)
+    top_ups: Tensor  # (rows, K, features) the deviation that a guessed cell's residual lacks
+    influence: Tensor  # (rows, K, features) of each donor's multiplier on the fill
+
+
+@torch.no_grad()
+def draw(x: Tensor, filler: Filler, n: int, generator: torch.Generator | None) -> Tensor:
+    """n copies of x, each with its gaps drawn at random; (n, rows, columns)."""
+    encoding, device = filler.reference.encoding, filler.reference.donors.device
+    source = "cpu" if generator is None else generator.device
+    seed = torch.randint(2**62, (), generator=generator, device=source).to(device)
+    out = x.expand(n, -1, -1).clone(memory_format=torch.contiguous_format)
+
+    def work(x: Tensor, places: Tensor, n_gaps: int, memory: int) -> tuple[()]:
+        spread = _spread(x, _hash(seed, STAND_INS, places), filler, n_gaps, memory)
+        step = max(1, memory // (len(x) * (80 * spread.shares.shape[1] + 200 * spread.z.shape[2])))
+        for start in range(0, n, step):
+            keys = _hash(seed, DRAWS, torch.arange(start, min(n, start + step), device=device))
+            z = _vary(spread, keys, places, encoding).transpose(0, 1)
+            values = filler.answer(x.repeat(len(keys), 1), z.flatten(0, 1))
+            out[start : start + step, places.to(out.device)] = values.view(-1, *x.shape).to(out)
+        return ()
+
+    plain = filler._replace(stages=filler.stages._replace(fused=False))
+    for _ in plain.over(work, x, torch.arange(len(x), device=x.device), cost=2):
+        pass
+    return out
+
+
+def _spread(x: Tensor, keys: Tensor, filler: Filler, n_gaps: int, memory: int) -> Spread:
+    reference = filler.reference
+    rows = filler.search(*reference.encoding.encode(x), n_gaps, memory)
+    guess = filler.guess(rows)
+    lone = guess.fallback[:, None]  # random donors, all equally near, stand in for its neighbours
+    anyone = (_uniform(keys, rows.neighbors.shape[1]) * len(reference.donors)).long()
+    rows = rows._replace(neighbors=anyone.where(lone, rows.neighbors), weights=rows.weights * ~lone)
+    near = local.Neighborhood.of(rows, reference)
+    fit = local.regress(rows, near, reference, filler.options)
+    residuals, shares = near.gaps.put(fit.residuals), fit.shares[..., None]
+
+    guessed = torch.zeros_like(residuals)
+    if reference.known.numel():
+        guessed = (~gather(reference.known, rows.neighbors.clamp_min(0))).double()
+    trust = shares * (1 - guessed + 1e-6)
+    trust = trust / trust.sum(1, keepdim=True)
+    squares = residuals.square()
+    copied = (shares * squares).sum(1, keepdim=True)
+    lack = ((trust * squares).sum(1, keepdim=True) - copied).clamp_min(0)
+    top_ups = guessed * lack / ((shares * guessed).sum(1, keepdim=True) + TINY) + FLAT
+    influence = trust * residuals
+    total = copied + (shares * top_ups + influence.square()).sum(1, keepdim=True)
+    gain = (filler.variance(guess)[:, None] / total).sqrt()
+    return Spread(
+        filler.blend(guess.estimates)[:, None], rows.neighbors, fit.shares, near.donors,
+        residuals * gain, top_ups.sqrt() * gain, influence * gain,
+    )  # fmt: skip
+
+
+def _vary(spread: Spread, keys: Tensor, places: Tensor, encoding: Encoding) -> Tensor:
+    """One draw of each row for each key; (rows, keys, features)."""
+    width, places = spread.z.shape[2], places[:, None]
+    multipliers = ndtri(_unit(_hash(keys[:, None], MULTIPLIERS, spread.neighbors[:, None])))
+    centre = spread.z + multipliers @ spread.influence
+    ladder = spread.shares.cumsum(1)
+    picks = torch.searchsorted(ladder, _unit(_hash(keys, PICKS, places)) * ladder[:, -1:])
+    picks = picks[..., None].expand(-1, -1, width)
+    normal = ndtri(_uniform(_hash(keys, TOP_UPS, places), width))
+    z = centre + spread.residuals.gather(1, picks) + spread.top_ups.gather(1, picks) * normal
+    if not len(encoding.categorical):
+        return z
+    odds = _odds(centre, spread, picks, encoding)
+    race = odds / -_uniform(_hash(keys, CATEGORIES, places), width).log()  # its winner is a draw
+    return z.where(
+        encoding.level.isnan() | (encoding.scale == 0), (race - encoding.offset) / encoding.scale
+    )
+
+
+def _odds(centre: Tensor, spread: Spread, picks: Tensor, encoding: Encoding) -> Tensor:
+    """Each category's probability, given the neighbour that was picked.
+
+    The neighbour's own category is kept as often as it can be while, over all the neighbours, the
+    probabilities remain those of the fill (a maximal coupling).
+    """
+
+    def by_column(features: Tensor) -> Tensor:
+        sums = features.new_zeros(*features.shape[:2], len(encoding.first))
+        return sums.index_add_(2, encoding.source, features)[..., encoding.source]
+
+    def normalized(odds: Tensor) -> Tensor:
+        odds = odds.clamp_min(TINY)
+        return odds / by_column(odds)
+
+    wanted, own = (
+        normalized(z * encoding.scale + encoding.offset) for z in (centre, spread.donors)
+    )
+    offered = spread.shares[:, None] @ own
+    kept = own.gather(1, picks) * (wanted / offered).clamp_max(1)
+    return kept + (1 - by_column(kept)) * normalized(wanted - offered)
+
+
+def _hash(key: Tensor, *counters: Tensor | int) -> Tensor:
+    """A new key for each combination of counters, by SplitMix64 (Steele, Lea and Flood, 2014)."""
+    for counter in counters:
+        key = key + (torch.as_tensor(counter) + 1) * -0x61C8864680B583EB
+        key = (key ^ (key >> 30 & 2**34 - 1)) * -0x40A7B892E31B1A47
+        key = (key ^ (key >> 27 & 2**37 - 1)) * -0x6B2FB644ECCEEE15
+        key = key ^ (key >> 31 & 2**33 - 1)
+    return key
+
+
+def _unit(keys: Tensor) -> Tensor:
+    """Uniform numbers strictly between 0 and 1."""
+    return ((keys & 2**52 - 1).double() + 0.5) / 2**52
+
+
+def _uniform(keys: Tensor, count: int) -> Tensor:
+    """`count` uniform numbers for each key."""
+    return _unit(_hash(keys[..., None], torch.arange(count, device=keys.device)))
