@@ -14,6 +14,7 @@ def device(request):
 @pytest.fixture(
     params=[
         ("torch", "cpu"),
+        ("numba", "cpu"),
         pytest.param(("torch", "cuda"), marks=needs_cuda),
         pytest.param(("triton", "cuda"), marks=needs_cuda),
     ],

@@ -12,6 +12,7 @@ from .reference import Reference
 from .ridge import TINY, Solver, pseudo_inverse, ridge, solve
 
 MARGIN = 1.001  # puts the edge just past the last neighbour, for when all are equally far
+FLAT = 1e-20  # of their squared distance: neighbours that scatter less are one point
 SHARPNESS = 8.0  # how fast a neighbour's vote falls with its distance, in mean distances
 DOUBT = 0.05  # the votes that it takes to apply half of the neighbours' mean residual
 
@@ -126,12 +127,15 @@ def _centre(rows: Rows, near: Neighborhood) -> tuple[Tensor, Tensor, Tensor, Ten
     The last neighbour only marks the edge. Where there is none, the edge is twice as far out.
     """
     farthest = (near.distances * near.present).amax(1, keepdim=True)
-    edge = farthest * torch.where(near.present[:, -1:], MARGIN, 2.0) + TINY
+    edge = torch.where(near.present[:, -1:], MARGIN * farthest, 2 * farthest) + TINY
     tent = (1 - near.distances / edge) * near.present
     shares = _normalize(torch.nn.functional.pad(tent[:, :-1], (0, 1)))
     design = near.differences * rows.weights.sqrt()[:, None]
     centre, level = shares[:, None] @ design, shares[:, None] @ near.targets
-    return shares, design - centre, near.targets - level, -centre, level
+    design = design - centre
+    scatter = (shares[:, None] @ design.square()).sum(2, keepdim=True)
+    design = design * (scatter > FLAT * centre.square().sum(2, keepdim=True))
+    return shares, design, near.targets - level, -centre, level
 
 
 def _weighted_ridge(

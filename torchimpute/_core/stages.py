@@ -19,4 +19,5 @@ class Stages(NamedTuple):
     )
     search: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int, int], Tensor] = neighbors.search
     estimate: Callable[[local.Rows, Reference, Options], local.Local] = local.estimate
+    slopes: Callable[[local.Rows, Reference, Options], Tensor] = local.summed_slopes
     fused: bool = False  # whether a row needs no working memory beyond the stages' results

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import local
 from .fill import Filler, Guess
 from .resolvent import inverse
 from .ridge import TINY
@@ -69,12 +68,11 @@ def learn_relevance(trial: Trial, filler: Filler) -> Tensor:
     def work(x: Tensor, n_gaps: int, memory: int) -> tuple[Tensor, Tensor]:
         rows = filler.search(*reference.encoding.encode(x), n_gaps, memory)
         pairs = (~rows.observed).double().T @ rows.observed.double()
-        return local.summed_slopes(rows, reference, filler.options), pairs
+        return filler.stages.slopes(rows, reference, filler.options), pairs
 
     slopes, pairs = torch.zeros_like(reference.precision), torch.zeros_like(reference.precision)
     x = trial.x[some_rows(len(trial.x), RELEVANCE_ROWS, trial.x.device)]
-    plain = filler._replace(stages=filler.stages._replace(fused=False))
-    for _, (summed, counted) in plain.over(work, x):
+    for _, (summed, counted) in filler.over(work, x):
         slopes, pairs = slopes + summed, pairs + counted
     squares = (slopes / pairs.clamp_min(1)).square() + TINY
     return squares / squares.mean(1, keepdim=True) + LEAST_RELEVANCE

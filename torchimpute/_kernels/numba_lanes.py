@@ -1,0 +1,172 @@
+"""SIMD for Numba: `lanes(array, n)` views an array's last dimension as one n-wide number.
+
+Such numbers take + - * / and abs, also with plain numbers, so a kernel reads like scalar code and
+compiles to vector instructions on any CPU without relying on LLVM's loop vectorizer.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+from numba.np.arrayobj import populate_array
+
+Emit = Callable[..., ir.Value]
+
+
+class Lanes(types.Type):
+    def __init__(self, scalar: types.Float, width: int) -> None:
+        self.scalar, self.width = scalar, width
+        super().__init__(f"{scalar}x{width}")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Lanes) -> None:
+        scalar = manager.lookup(kind.scalar).get_value_type()
+        super().__init__(manager, kind, ir.VectorType(scalar, kind.width))
+
+
+@intrinsic(prefer_literal=True)
+def lanes(typing: Any, array: Any, width: Any) -> Any:
+    """A view of a contiguous array whose last dimension has the constant length `width`."""
+    kind = types.Array(Lanes(array.dtype, width.literal_value), array.ndim - 1, "C", aligned=False)
+    return kind(array, width), _view
+
+
+@intrinsic
+def numbers(typing: Any, array: Any) -> Any:
+    """The inverse of `lanes`."""
+    return types.Array(array.dtype.scalar, array.ndim + 1, "C")(array), _view
+
+
+def _view(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    old, new = signature.args[0], signature.return_type
+    source = context.make_array(old)(context, builder, args[0])
+    view = context.make_array(new)(context, builder)
+    size = cgutils.intp_t(context.get_abi_sizeof(context.get_data_type(new.dtype)))
+    shape = [*cgutils.unpack_tuple(builder, source.shape), builder.udiv(source.itemsize, size)]
+    strides = [*cgutils.unpack_tuple(builder, source.strides), size]
+    data = builder.bitcast(source.data, view.data.type)
+    populate_array(view, data, shape[: new.ndim], strides[: new.ndim], size, source.meminfo)
+    if context.enable_nrt:
+        context.nrt.incref(builder, new, view._getvalue())
+    return view._getvalue()
+
+
+def _typed(emit: Emit, *kinds: Any, result: Any = None) -> Any:
+    """Type an operation on lanes. Plain numbers among its operands are copied to every lane."""
+    wide = next(kind for kind in kinds if isinstance(kind, Lanes))
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        vector = context.get_value_type(wide)
+        first = ir.Constant(ir.VectorType(ir.IntType(32), wide.width), None)
+        operands = []
+        for value, kind in zip(args, kinds, strict=True):
+            if not isinstance(kind, Lanes):
+                scalar = context.cast(builder, value, kind, wide.scalar)
+                value = builder.insert_element(vector(ir.Undefined), scalar, ir.IntType(32)(0))
+                value = builder.shuffle_vector(value, value, first)
+            operands.append(value)
+        return emit(builder, *operands)
+
+    return (result or wide)(*kinds), generate
+
+
+def _unary(emit: Emit) -> Any:
+    return intrinsic(lambda typing, a: _typed(emit, a))
+
+
+def _binary(emit: Emit, result: Any = None) -> Any:
+    return intrinsic(lambda typing, a, b: _typed(emit, a, b, result=result))
+
+
+def _llvm(name: str) -> Emit:
+    def emit(builder: ir.IRBuilder, *args: ir.Value) -> ir.Value:
+        vector = args[0].type
+        kind = ir.FunctionType(vector, [vector] * len(args))
+        full = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, full), args)
+
+    return emit
+
+
+def _bits(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    packed = builder.bitcast(builder.fcmp_ordered("<=", a, b), ir.IntType(a.type.count))
+    return builder.zext(packed, ir.IntType(64))
+
+
+def _pick(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, yes: ir.Value, no: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered("<", a, b), yes, no)
+
+
+sqrt, log, _abs = (_unary(_llvm(name)) for name in ("sqrt", "log", "fabs"))
+copysign = _binary(_llvm("copysign"))
+smaller = _binary(lambda builder, a, b: _pick(builder, a, b, a, b))
+larger = _binary(lambda builder, a, b: _pick(builder, b, a, a, b))
+like = _binary(lambda builder, model, number: number)  # `number` in every lane
+at_most = _binary(_bits, types.uint64)  # bit i is set where lane i of a <= lane i of b
+if_less = intrinsic(lambda typing, a, b, yes, no: _typed(_pick, a, b, yes, no))
+
+
+@intrinsic
+def lowest(typing: Any, a: Any) -> Any:
+    """The least lane."""
+
+    def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        kind = ir.FunctionType(value.type.element, [value.type])
+        name = f"llvm.vector.reduce.fmin.v{a.width}{value.type.element.intrinsic_name}"
+        function = cgutils.get_or_insert_function(builder.module, kind, name)
+        return builder.call(function, [value], fastmath=["nnan"])
+
+    return _typed(emit, a, result=a.scalar)
+
+
+def _on_bits(emit: Emit) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return emit(builder, args[0])
+
+    return intrinsic(lambda typing, bits: (types.int64(types.uint64), generate))
+
+
+count_bits = _on_bits(lambda builder, bits: builder.ctpop(bits))
+lowest_bit = _on_bits(lambda builder, bits: builder.cttz(bits, ir.IntType(1)(1)))
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any) -> Any:
+    """Start loading the first 16 KiB of a contiguous array into the cache."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        source, word = context.make_array(array)(context, builder, args[0]), ir.IntType(32)
+        size, most = builder.mul(source.nitems, source.itemsize), cgutils.intp_t(2**14)
+        size = builder.select(builder.icmp_signed("<", size, most), size, most)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        with cgutils.for_range_slice(builder, size.type(0), size, size.type(64)) as (offset, _):
+            line = builder.gep(builder.bitcast(source.data, cgutils.voidptr_t), [offset])
+            builder.call(function, [line, word(0), word(2), word(1)])
+        return context.get_dummy_value()
+
+    return types.none(array), generate
+
+
+def _define(instruction: str, *operators: Any) -> None:
+    apply = _binary(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
+
+    def choose(a, b):  # type: ignore[no-untyped-def]  # Numba matches it with the lambda
+        if isinstance(a, Lanes) or isinstance(b, Lanes):
+            return lambda a, b: apply(a, b)
+
+    for function in operators:
+        overload(function, jit_options={"forceinline": True})(choose)
+
+
+_define("fadd", operator.add, operator.iadd)
+_define("fsub", operator.sub, operator.isub)
+_define("fmul", operator.mul, operator.imul)
+_define("fdiv", operator.truediv, operator.itruediv)
+overload(abs)(lambda a: (lambda a: _abs(a)) if isinstance(a, Lanes) else None)

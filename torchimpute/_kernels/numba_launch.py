@@ -1,0 +1,71 @@
+"""Compile kernels, and run them on as many threads as torch may use.
+
+The threads are Python's and live for one call. Numba's own pool would not do: depending on what
+is installed, it either aborts when two threads call it or hangs in a forked process.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+TASK_WORK = 2**21  # multiply-adds; about what it costs to hand a task to another thread
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """An entry point. It is cached on disk, if any of Numba's cache folders can be written."""
+    compiled = numba.njit(function, nogil=True, error_model="numpy")
+    with suppress(RuntimeError):
+        compiled.enable_caching()
+    return compiled
+
+
+def builder(function: Callable[..., Any]) -> Any:
+    """A part of a kernel that allocates."""
+    return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def step(function: Callable[..., Any]) -> Any:
+    """A part of a kernel. It cannot allocate, so that it need not count references to arrays."""
+    return numba.njit(
+        function,
+        _nrt=False,
+        error_model="numpy",
+        fastmath={"reassoc", "contract"},
+        no_cpython_wrapper=True,
+        no_cfunc_wrapper=True,
+    )
+
+
+def array(tensor: Tensor) -> np.ndarray:
+    return tensor.contiguous().numpy(force=True)
+
+
+def launch(
+    task: Callable[[slice], Any], rows: int, row_work: int, most_threads: int | None = None
+) -> list[Any]:
+    """The results of `task` on consecutive slices of the rows, in order."""
+    threads = min(torch.get_num_threads(), most_threads or rows)
+    size = max(TASK_WORK // max(row_work, 1), rows // (8 * max(threads, 1))) // 8 * 8 + 8
+    slices = [slice(start, start + size) for start in range(0, rows, size)]
+    threads = min(threads, len(slices))
+    if threads <= 1:
+        return [task(part) for part in slices]
+    results: list[Any] = [None] * len(slices)
+    queue = iter(list(enumerate(slices)))
+
+    def drain() -> None:
+        for number, part in queue:
+            results[number] = task(part)
+
+    with ThreadPoolExecutor(threads - 1) as pool:
+        helpers = [pool.submit(drain) for _ in range(threads - 1)]
+        drain()
+    for helper in helpers:
+        helper.result()
+    return results

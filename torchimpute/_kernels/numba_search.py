@@ -1,0 +1,334 @@
+"""`neighbors.search`, fused: no distance is stored unless it may be among the K least.
+
+A row screens the leaves of a k-d tree in float32, and skips those whose boxes are too far. What
+passes goes into a pool, which is thinned when it fills. The screen allows for its own rounding,
+and the survivors are ranked in float64, so the result is exact.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from .numba_lanes import (
+    at_most,
+    count_bits,
+    if_less,
+    lanes,
+    larger,
+    like,
+    lowest,
+    lowest_bit,
+    prefetch,
+    smaller,
+)
+from .numba_launch import array, kernel, launch, step
+from .numba_tree import FAN, LEAF, Tree, tree_of
+
+BLOCK = 64  # rows that screen a leaf while it is in cache; one bit each in a mask
+HEAD = 16  # terms after which a leaf is dropped, if all its rows are too far already
+SEED_BRANCHES = 4
+ONE = np.uint64(1)
+UNBOUNDED = 3e38  # below the infinite distance to an unused box
+
+TERM = np.dtype([("feature", np.uint32), ("scale", np.float32), ("scaled", np.float32)])
+STATE = np.dtype(
+    [
+        ("row", np.uint64),
+        ("terms", np.uint64),  # how many features have weight
+        ("wanted", np.uint64),
+        ("pooled", np.uint64),
+        ("latest", np.int64),  # only a donor with a lower index can still enter
+        ("limit", np.float32),  # only a donor with at most this screened distance can still enter
+        ("slack", np.float32),  # the screen's absolute error in a distance's root
+        ("even", np.int64),  # whether every scale is 1
+    ]
+)
+
+
+class Job(NamedTuple):
+    z: ndarray
+    weights: ndarray
+    wanted: ndarray
+    donors: ndarray
+    found: ndarray  # (rows, k) the result
+
+
+class Block(NamedTuple):
+    """The working memory for BLOCK rows. A screened distance is Σ (donor · scale - scaled)²."""
+
+    state: ndarray  # (BLOCK,) of STATE
+    terms: ndarray  # (BLOCK, features) of TERM
+    wanted: ndarray  # (BLOCK, features) their positions
+    bounds: ndarray  # (BLOCK, ⌈branches / FAN⌉, FAN) on the distance to each branch
+    seeded: ndarray  # (branches, BLOCK) a bit for each leaf that the row has seen
+    distances: ndarray  # (BLOCK, pool / FAN, FAN) screened
+    members: ndarray  # (BLOCK, pool) the donors that they belong to
+    guide: ndarray  # (SEED_BRANCHES + ⌈branches / FAN⌉, FAN) distances to the means of boxes
+    visitors: ndarray  # (FAN,) for each leaf of a branch, a bit for each row that needs it
+    spare: ndarray  # (1, LEAF) one leaf's distances
+    keys: ndarray  # (pool,) exact distance and index
+
+
+def search(
+    z: Tensor, weights: Tensor, wanted: Tensor, donors: Tensor, known: Tensor, k: int, memory: int
+) -> Tensor:
+    tree = tree_of(donors, known)
+    points, scales, table = array(z), array(weights), array(donors)
+    gaps = array(wanted)
+    if not known.numel():  # every donor offers every feature, so any one will do
+        gaps = np.zeros_like(gaps)
+        gaps[:, 0] = True
+    found = np.empty((len(z), k), np.int64)
+
+    def task(rows: slice) -> None:
+        _search(Job(points[rows], scales[rows], gaps[rows], table, found[rows]), tree)
+
+    scratch = BLOCK * (16 * z.shape[1] + 24 * k + 4 * len(tree.leaf_boxes) + 2048)
+    launch(task, len(z), donors.numel() // 8, max(1, memory // scratch))
+    return torch.from_numpy(found)
+
+
+@kernel
+def _search(job: Job, tree: Tree) -> None:
+    (rows, k), width = job.found.shape, job.z.shape[1]
+    size, pool = min(rows, BLOCK), (2 * k + 2 * LEAF + FAN) // FAN * FAN
+    block = Block(
+        np.empty(size, STATE),
+        np.empty((size, width), TERM),
+        np.empty((size, width), np.uint32),
+        np.empty((size, len(tree.branch_boxes), FAN), np.float32),
+        np.empty((len(tree.leaf_boxes), size), np.uint16),
+        np.empty((size, pool // FAN, FAN), np.float32),
+        np.empty((size, pool), np.uint32),
+        np.empty((SEED_BRANCHES + len(tree.branch_boxes), FAN), np.float32),
+        np.empty(FAN, np.uint64),
+        np.empty((1, LEAF), np.float32),
+        np.empty(pool, np.int64),
+    )
+    chosen = np.empty(SEED_BRANCHES, np.int64)
+    for start in range(0, rows, size):
+        count = min(size, rows - start)
+        block.seeded[:] = 0
+        for slot in range(count):
+            _begin(job, tree, block, start + slot, slot)
+            _seed(job, tree, block, slot, chosen)
+        for branch in range(len(tree.leaf_boxes)):
+            _sweep(job, tree, block, count, branch)
+        for slot in range(count):
+            _thin(block, slot, k)
+            _rank(job, block, slot)
+
+
+@step
+def _begin(job: Job, tree: Tree, block: Block, row: int, slot: int) -> None:
+    state, terms, gaps, size, even = block.state[slot], 0, 0, 0.0, True
+    for j in range(job.z.shape[1]):
+        term, scale = block.terms[slot, terms], np.sqrt(job.weights[row, j])
+        term.feature, term.scale, term.scaled = j, scale, scale * (job.z[row, j] - tree.centre[j])
+        block.wanted[slot, gaps] = j
+        terms, gaps = terms + (scale > 0), gaps + job.wanted[row, j]
+        size, even = size + term.scaled * term.scaled, even & ((scale == 0) | (scale == 1))
+    state.row, state.terms, state.wanted, state.even, state.pooled = row, terms, gaps, even, 0
+    state.latest, state.limit = len(job.donors), UNBOUNDED if gaps else -1.0
+    state.slack = 1e-6 * np.sqrt(size)
+    if terms > HEAD:
+        _lead(block.terms[slot, :terms])
+
+
+@step
+def _lead(terms: ndarray) -> None:
+    """Move to the front the HEAD terms that are likely to add most to a distance."""
+    for i in range(HEAD):
+        best, most = i, np.float32(0.0)
+        for j in range(i, len(terms)):
+            size = terms[j].scale * terms[j].scale + terms[j].scaled * terms[j].scaled
+            best, most = j if size > most else best, max(size, most)
+        a, b = terms[i], terms[best]
+        a.feature, b.feature = b.feature, a.feature
+        a.scale, b.scale, a.scaled, b.scaled = b.scale, a.scale, b.scaled, a.scaled
+
+
+@step
+def _seed(job: Job, tree: Tree, block: Block, slot: int, chosen: ndarray) -> None:
+    """Screen the few leaves whose means are nearest, so that the sweep begins with a low limit."""
+    terms, guide = block.terms[slot, : block.state[slot].terms], lanes(block.guide, FAN)
+    boxes, branches = lanes(tree.branch_boxes, FAN), min(SEED_BRANCHES, len(tree.leaf_boxes))
+    for group in range(len(boxes)):
+        lanes(block.bounds, FAN)[slot, group] = _bound(boxes[group], terms)
+        guide[SEED_BRANCHES + group] = _to_means(boxes[group], terms)
+    for i in range(branches):
+        chosen[i] = _take_least(block.guide[SEED_BRANCHES:])
+        guide[i] = _to_means(lanes(tree.leaf_boxes, FAN)[chosen[i]], terms)
+    k = job.found.shape[1]
+    for _ in range(min(2 + 3 * k // LEAF, (branches - 1) * FAN)):
+        least = _take_least(block.guide[:branches])
+        block.seeded[chosen[least // FAN], slot] |= 1 << least % FAN
+        _screen(job, tree, block, slot, chosen[least // FAN] * FAN + least % FAN)
+    _thin(block, slot, k)
+
+
+@step
+def _take_least(distances: ndarray) -> int:
+    """The flat position of the least distance, which then becomes infinite."""
+    groups = lanes(distances, FAN)
+    least = groups[0]
+    for group in range(len(groups)):
+        least = smaller(least, groups[group])
+    value, group = lowest(least), 0
+    while not at_most(groups[group], value):
+        group += 1
+    lane = lowest_bit(at_most(groups[group], value))
+    distances[group, lane] = np.inf
+    return group * FAN + lane
+
+
+@step
+def _to_means(boxes: ndarray, terms: ndarray) -> ndarray:
+    total = if_less(boxes[0, 1], boxes[0, 0], np.inf, 0.0)
+    for term in terms:
+        difference = boxes[term.feature, 2] * term.scale - term.scaled
+        total += difference * difference
+    return total
+
+
+@step
+def _bound(boxes: ndarray, terms: ndarray) -> ndarray:
+    """The screened distances to FAN boxes."""
+    total = if_less(boxes[0, 1], boxes[0, 0], np.inf, 0.0)
+    for term in terms:
+        below = boxes[term.feature, 0] * term.scale - term.scaled
+        above = term.scaled - boxes[term.feature, 1] * term.scale
+        gap = larger(larger(below, above), 0.0)
+        total += gap * gap
+    return total
+
+
+@step
+def _sweep(job: Job, tree: Tree, block: Block, count: int, branch: int) -> None:
+    """Screen each leaf of a branch for all the rows that are near enough to its box."""
+    block.visitors[:] = 0
+    for slot in range(count):
+        state = block.state[slot]
+        if block.bounds[slot, branch // FAN, branch % FAN] <= state.limit:
+            bounds = _bound(lanes(tree.leaf_boxes, FAN)[branch], block.terms[slot, : state.terms])
+            near = at_most(bounds, state.limit) & ~np.uint64(block.seeded[branch, slot])
+            for leaf in range(FAN):
+                block.visitors[leaf] |= (near >> np.uint64(leaf) & ONE) << np.uint64(slot)
+    for leaf in range(FAN):
+        if leaf + 1 < FAN and block.visitors[leaf + 1]:
+            prefetch(tree.leaves[branch * FAN + leaf + 1])
+        slots = block.visitors[leaf]
+        while slots:
+            _screen(job, tree, block, lowest_bit(slots), branch * FAN + leaf)
+            slots &= slots - ONE
+
+
+@step
+def _screen(job: Job, tree: Tree, block: Block, slot: int, leaf: int) -> None:
+    """Pool the donors of a leaf that may be among a row's nearest."""
+    slot, leaf = np.uint64(slot), np.uint64(leaf)
+    state, terms, values = block.state[slot], block.terms[slot], lanes(tree.leaves, LEAF)[leaf]
+    if tree.earliest[leaf] >= state.latest:
+        return
+    total, done = like(values[0], 0.0), np.uint64(0)
+    if state.terms > HEAD:
+        total, done = _add(total, values, terms, done, np.uint64(HEAD), state.even), np.uint64(HEAD)
+        if lowest(total) > state.limit:
+            return
+    total = _add(total, values, terms, done, state.terms, state.even)
+    if lowest(total) > state.limit:
+        return
+    passed = at_most(total, state.limit)
+    lanes(block.spare, LEAF)[0] = total
+    offered = np.uint64(0)
+    for i in range(state.wanted):
+        offered |= tree.offers[leaf, block.wanted[slot, i]]
+    passed &= offered
+    pooled, pool, members = state.pooled, block.distances[slot].flat, block.members[slot]
+    while passed:
+        lane = np.uint64(lowest_bit(passed))
+        donor = tree.order[leaf * np.uint64(LEAF) + lane]
+        pool[pooled], members[pooled] = block.spare[0, lane], donor
+        pooled, passed = pooled + np.uint64(donor < state.latest), passed & (passed - ONE)
+    state.pooled, k = pooled, job.found.shape[1]
+    if pooled >= k + max(k, LEAF) // 2 + 8:
+        _thin(block, slot, k)
+        if state.pooled > k + max(k, LEAF) // 4:  # ties, which only the exact ranking can break
+            _rank(job, block, slot)
+
+
+@step
+def _add(
+    total: ndarray, values: ndarray, terms: ndarray, start: int, end: int, even: int
+) -> ndarray:
+    if even:
+        for i in range(start, end):
+            difference = terms[i].scaled - values[terms[i].feature]
+            total += difference * difference
+    else:
+        for i in range(start, end):
+            difference = values[terms[i].feature] * terms[i].scale - terms[i].scaled
+            total += difference * difference
+    return total
+
+
+@step
+def _thin(block: Block, slot: int, k: int) -> None:
+    """Lower the limit, by bisection, until little more than k of the pool are within it."""
+    state, members, pool = block.state[slot], block.members[slot], block.distances[slot].flat
+    pooled, groups = np.int64(state.pooled), lanes(block.distances, FAN)[slot]
+    if pooled <= k:
+        return
+    for i in range(FAN):
+        pool[pooled + i] = np.inf
+    low, high = np.float32(0.0), state.limit
+    if high == np.float32(UNBOUNDED):
+        high = low
+        for i in range(pooled):
+            high = max(high, pool[i])
+    for _ in range(12):
+        middle, count = (low + high) * np.float32(0.5), 0
+        for group in range((pooled + FAN - 1) // FAN):
+            count += count_bits(at_most(groups[group], middle))
+        low, high = (middle, high) if count < k else (low, middle)
+        if k <= count <= k + 2:
+            break
+    root = np.sqrt(high) * (1 + 1e-6 + 2e-7 * state.terms) + state.slack
+    state.limit = limit = min(state.limit, np.float32(root * root + 1e-30))
+    kept = 0
+    for i in range(pooled):
+        pool[kept], members[kept] = pool[i], members[i]
+        kept += pool[i] <= limit
+    state.pooled = kept
+
+
+@step
+def _rank(job: Job, block: Block, slot: int) -> None:
+    """Write the pool's k nearest to the result, in order, and drop the others from the pool."""
+    state, members, pool = block.state[slot], block.members[slot], block.distances[slot].flat
+    z, weights, found = job.z[state.row], job.weights[state.row], job.found[state.row]
+    keys, pooled = block.keys, np.int64(state.pooled)
+    for i in range(pooled):
+        keys[i] = members[i]
+        prefetch(job.donors[keys[i]])
+    for i in range(pooled):
+        donor, distance = job.donors[keys[i]], 0.0
+        for j in range(len(z)):
+            distance += weights[j] * (donor[j] - z[j]) * (donor[j] - z[j])
+        keys[i] |= np.int64(np.float32(distance).view(np.int32)) << 32
+    found[:] = -1
+    kept = 0
+    for i in range(pooled):
+        rank = 0
+        for other in range(pooled):
+            rank += keys[other] < keys[i]
+        if rank < len(found):
+            found[rank] = keys[i] & 0xFFFFFFFF
+            pool[kept], members[kept] = pool[i], members[i]
+            kept += 1
+        if rank == len(found) - 1 and keys[i] >> 32 == 0:  # nothing is nearer than 0
+            state.latest = keys[i]
+    state.pooled = kept
