@@ -1,0 +1,47 @@
+"""The two simple imputers that an evaluation compares with."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .encoding import Encoding, fit_encoding
+
+NEIGHBORS = 5
+DISTANCES = 2**22  # held at once
+
+
+def fill_by_mean(x: Tensor, reference: Tensor, categorical: Sequence[int]) -> Tensor:
+    """x with each column's mean, or its most frequent category, at the gaps."""
+    encoding = _encoding(reference, categorical)
+    return x.where(~x.isnan(), encoding.decode(torch.zeros_like(encoding.scale)[None]))
+
+
+def fill_by_knn(x: Tensor, wanted: Tensor, reference: Tensor, categorical: Sequence[int]) -> Tensor:
+    """x with the `wanted` cells filled as scikit-learn's KNNImputer fills standardized columns.
+
+    A cell gets the mean, or the vote, of the five nearest rows that have its column. A distance
+    is the mean squared difference over the features that both rows have.
+    """
+    encoding = _encoding(reference, categorical)
+    live = encoding.scale > 0
+    (z, observed), (donors, known) = encoding.encode(x), encoding.encode(reference)
+    mask, has, lacks = (observed & live).double(), known.double(), ~known.T[encoding.first]
+    queries = torch.cat([z.square(), -2 * z, mask], 1)
+    keys = torch.cat([has, donors, donors.square()], 1)
+    out = x.clone()
+    for cells in wanted.nonzero().split(max(1, DISTANCES // max(donors.shape))):
+        rows, row = cells[:, 0].unique_consecutive(return_inverse=True)
+        shared = mask[rows] @ has.T
+        distances = (queries[rows] @ keys.T / shared).where(shared > 0, torch.inf)
+        distances = distances[row].masked_fill_(lacks[cells[:, 1]], torch.inf)
+        nearest = distances.topk(min(NEIGHBORS, len(donors)), largest=False)
+        found = nearest.values.isfinite()[..., None]
+        means = (donors[nearest.indices] * found).sum(1) / found.sum(1).clamp_min(1)
+        out[cells.unbind(1)] = encoding.decode(means).gather(1, cells[:, 1:])[:, 0]
+    return out.where(~out.isnan(), fill_by_mean(x, reference, categorical))
+
+
+def _encoding(reference: Tensor, categorical: Sequence[int]) -> Encoding:
+    no_fences = reference.new_tensor([[-torch.inf], [torch.inf]]).repeat(1, reference.shape[1])
+    return fit_encoding(reference, categorical, no_fences, standardize=True)

@@ -1,0 +1,49 @@
+"""The command line: files in, files out, and one line for whatever goes wrong."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .._extras import require
+from .arguments import parse
+
+FAILURES = (ImportError, MemoryError, OSError, RuntimeError, TypeError, ValueError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run `torchimpute` with these arguments, and return its exit status."""
+    flags = parse(argv)
+    previous = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        for module in ("narwhals", "pyarrow", "tqdm"):
+            require(module, "cli")
+        from . import commands
+
+        commands.run(flags)
+    except BrokenPipeError:  # as in `| head`; Python would complain again when it flushes
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        print("torchimpute: interrupted", file=sys.stderr)
+        return 130
+    except FAILURES as error:
+        print(f"torchimpute: error: {one_line(error)}", file=sys.stderr)
+        return 1
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
+    """Unwind, so that unfinished files are removed."""
+    sys.exit(128 + number)
+
+
+def one_line(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, MemoryError):
+        return "out of memory; lower --max-reference or --memory-limit"
+    return " ".join(str(error).strip().splitlines())

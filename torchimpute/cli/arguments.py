@@ -1,0 +1,173 @@
+"""The commands and their flags. The library's flags are derived from `Options`."""
+
+import ast
+import codecs
+import csv
+import inspect
+import re
+import sys
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from collections.abc import Sequence
+from dataclasses import fields
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+from .._options import CHOICES, Options
+from .._streams import DEFAULT_CAP
+
+IN_A_SHELL = {  # what differs from the library
+    "alpha": "Write a sequence as 0.1,1,10.",
+    "bounds": "Write 0,100 or 0,none or [0,0],[1,9].",
+    "device": "auto (the default: CUDA where there is one), cpu, cuda or cuda:N.",
+    "max_reference": f"The default is {DEFAULT_CAP:,}.",
+    "memory_limit": "Sizes such as 500M and 2G work too.",
+    "progress": "On in a terminal.",
+}
+
+
+class Parser(ArgumentParser):
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(allow_abbrev=False, **keywords)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1,1 is a value
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"torchimpute: error: {message}; see {self.prog} --help\n")
+
+
+def parse(argv: Sequence[str] | None) -> Namespace:
+    """The flags. Those of the library that were given are gathered in `options`."""
+    flags = _parser().parse_args(argv)
+    given = vars(flags)
+    flags.options = {f.name: given.pop(f.name) for f in fields(Options) if f.name in given}
+    flags.progress = flags.options.setdefault("progress", sys.stderr.isatty())
+    return flags
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="torchimpute", description="Fill the gaps in a table.")
+    parser.add_argument("--version", action="version", version=version("torchimpute"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str) -> ArgumentParser:
+        own = commands.add_parser(name, help=purpose, description=purpose)
+        own.add_argument(
+            "input",
+            metavar="IN",
+            help="CSV, TSV, Parquet (a file or a folder), .npy, or - for stdin",
+        )
+        _add_reading(own)
+        _add_options(own)
+        return own
+
+    fill = command("fill", "Fill the gaps in a file. No other cell changes.")
+    fill.add_argument(
+        "-o", "--output", metavar="OUT", required=True, help="in IN's format; - for stdout"
+    )
+    learn = fill.add_mutually_exclusive_group().add_argument
+    learn("--model", help="fill from a model that `fit` or Imputer.save wrote")
+    learn("--reference", metavar="FILE", help="learn from this file rather than from IN")
+    fill.add_argument("--only", **COLUMNS, help="fill only these; the others still inform")
+    fill.add_argument(
+        "--std", action="store_true", help="append NAME_std, each fill's standard deviation"
+    )
+
+    fit = command("fit", "Learn from a file once, to fill later files with --model.")
+    fit.add_argument("-o", "--output", metavar="MODEL", required=True, help="the file to write")
+
+    add = command("evaluate", "Hide known cells, and score their fills.").add_argument
+    add("--hide", type=float, default=0.1, metavar="SHARE", help="of the known cells (0.1)")
+    add("--seed", type=int, default=0, help="picks the hidden cells (0)")
+    add("--json", action="store_true", help="print JSON rather than a table")
+    add("--plot", metavar="FILE", help="draw the gaps and the fills as PNG, SVG or PDF")
+    return parser
+
+
+def _add_reading(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "columns", "Names or positions from 0, with commas."
+    ).add_argument
+    add("--columns", **COLUMNS, help="use and fill only these")
+    add("--exclude", **COLUMNS, help="neither use nor fill these")
+    add("--numeric", **COLUMNS, help="read these text columns as numbers, whatever they look like")
+    add = parser.add_argument_group("reading").add_argument
+    add("--na", action="append", default=[], metavar="MARKER", help="marks a gap; may be repeated")
+    add("--no-default-na", action="store_true", help="read NA, ?, null and the like as text")
+    add("--encoding", type=_encoding, default="utf-8", help="of a text file (utf-8)")
+    add("--sep", type=_separator, help="one character, or tab (found out by default)")
+    add(
+        "--quote",
+        choices=['"', "'", ""],
+        default='"',
+        metavar="CHAR",
+        help="\" or ', or '' for none",
+    )
+    add("--decimal", choices=list(".,"), metavar="MARK", help=". or , (found out by default)")
+    add("--thousands", choices=list(",.' "), metavar="MARK", help="what groups digits, if anything")
+    add("--header", action=BooleanOptionalAction, help="whether the first row holds names")
+    add("--skip", type=_count, metavar="N", help="the number of lines above the table")
+    add(
+        "--ignore-lines",
+        type=lambda text: frozenset(map(_count, text.split(","))),
+        default=frozenset(),
+        metavar="N,N",
+        help="lines of IN that are not data, such as units or totals",
+    )
+
+
+def _add_options(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("the library's options")
+    text = inspect.cleandoc(Options.__doc__ or "")
+    described = dict(re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", text, re.MULTILINE))
+    for field in fields(Options):
+        name, kind = field.name, dict[str, Any]()
+        if name in CHOICES:
+            kind["choices"] = CHOICES[name]
+        elif isinstance(field.default, bool):
+            kind["action"] = BooleanOptionalAction
+        else:
+            kind = COLUMNS if name == "categorical" else {"type": _literal, "metavar": "VALUE"}
+        words = f"{described.get(name, '')} {IN_A_SHELL.get(name, '')}".replace("%", "%%")
+        group.add_argument(flag(name), default=SUPPRESS, help=words, **kind)
+
+
+def _literal(text: str) -> Any:
+    """A number, a size, none or a sequence, and otherwise the text itself."""
+    if size := re.fullmatch(r"(\d+\.?\d*)([KMG])(i?B)?", text, re.IGNORECASE):
+        return int(float(size[1]) * 1024 ** (1 + "KMG".index(size[2].upper())))
+    try:
+        return ast.literal_eval(re.sub(r"\bnone\b", "None", text))
+    except (SyntaxError, ValueError):
+        return text
+
+
+def _names(text: str) -> list[str]:
+    """A name that holds a comma goes in double quotes."""
+    return [name.strip() for name in next(csv.reader([text], skipinitialspace=True))]
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _separator(text: str) -> str:
+    text = "\t" if text in ("tab", r"\t") else text
+    if len(text) != 1 or text in '"\r\n':
+        raise ArgumentTypeError(f"{text!r} is not one character that can separate cells")
+    return text
+
+
+def _encoding(text: str) -> str:
+    try:
+        "".encode(text)
+    except LookupError:
+        raise ArgumentTypeError(f"{text!r} is not an encoding that Python knows") from None
+    return codecs.lookup(text).name.removesuffix("-sig")  # a byte-order mark is kept in any case
+
+
+COLUMNS: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "COLUMNS"}

@@ -1,0 +1,163 @@
+"""From the text of cells to numbers, words and gaps, and from fills back to text."""
+
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+MARKERS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "null", "NULL", "Null", "?")
+MOST_WORDS = 1000  # distinct words remembered for a column
+EXACT_DIGITS = 15  # in a float64
+FEW_WORDS = 3
+GROUPED = re.compile(r"[-+]?\d+([.,'’\s]\d{3})*([.,]\d+)?")
+AMOUNT = re.compile(r"[-(]?[$€£¥]? ?-?\d[\d,'’\s]*(\.\d+)?(\s?[%€)-]|\s[^\W\d]{1,6}|\s?°[CF]?)?")
+
+
+class Cells(NamedTuple):
+    text: pa.Array  # trimmed, and null at the gaps
+    numbers: np.ndarray  # NaN at the gaps and the words
+
+
+class Notation(NamedTuple):
+    """How a file writes gaps and numbers."""
+
+    markers: frozenset[str]
+    decimal: str = "."
+    thousands: str = ""
+
+    def read(self, cells: Sequence[str]) -> Cells:
+        text = pc.utf8_normalize(pc.utf8_trim_whitespace(pa.array(cells, pa.string())), "NFC")
+        numbers = self._numbers(text)
+        markers = pa.array(list(self.markers), pa.string())
+        sentinels = [self._numbers(markers), self._numbers(pc.replace_substring(markers, ".", ","))]
+        gaps = pc.is_in(text, markers).to_numpy(False) | np.isin(numbers, sentinels)
+        return Cells(pc.if_else(gaps, None, text), np.where(gaps, np.nan, numbers))
+
+    def _numbers(self, text: pa.Array) -> np.ndarray:
+        mark, whole = f"[{self.decimal}]", r"\d+"
+        if self.thousands:
+            group = r"[\s\p{Zs}]" if self.thousands == " " else re.escape(self.thousands)
+            whole = rf"(\d+|\d{{1,3}}({group}\d{{3}})+)"
+        text = pc.replace_substring(text, "−", "-")
+        pattern = rf"^[-+]?({whole}({mark}\d*)?|{mark}\d+)([eE][-+]?\d+)?$"
+        text = pc.if_else(pc.match_substring_regex(text, pattern), text, None)
+        if self.thousands:
+            text = pc.replace_substring_regex(text, group, "")
+        numbers = pc.replace_substring(text, ",", ".").cast(pa.float64()).to_numpy(False)
+        return np.where(np.isinf(numbers), np.nan, numbers)
+
+
+def places(values: np.ndarray) -> int:
+    """The decimal places that these values need, apart from the noise of binary arithmetic."""
+    values = values[np.isfinite(values)]
+    noise = np.abs(values).max(initial=0) * 10.0 ** (1 - EXACT_DIGITS) / 2
+    for count in range(300):
+        values = values[np.abs(values.round(count) - values) > noise]
+        if not len(values):
+            break
+    return count
+
+
+@dataclass
+class Profile:
+    """What one column holds, over the whole file."""
+
+    numbers: int = 0
+    words: int = 0
+    spellings: Counter[str] = field(default_factory=Counter)  # of the words
+    stray: tuple[int, str] = (0, "")  # the first word and its line
+    least: float = math.inf
+    places: int = 0  # that the values need
+    padding: float = math.inf  # the fewest places that are written
+    lengths: set[int] = field(default_factory=set)  # the shortest and longest of each batch
+    digits_only: bool = True
+    zeros: bool = False  # leading ones
+    exponents: bool = False
+    huge: bool = False  # beyond the whole numbers that a float holds
+
+    def add(self, cells: Cells, lines: Sequence[int], decimal: str) -> None:
+        numeric = ~np.isnan(cells.numbers)
+        wordy = cells.text.is_valid().to_numpy(False) & ~numeric
+        if wordy.any():
+            words = cells.text.filter(wordy)
+            self.stray = self.stray if self.words else (lines[wordy.argmax()], words[0].as_py())
+            self.words += len(words)
+            if len(self.spellings) < MOST_WORDS:
+                counts = words.value_counts()[:MOST_WORDS].to_pylist()
+                self.spellings.update({count["values"]: count["counts"] for count in counts})
+        if numeric.any():
+            self._add_numbers(cells.text.filter(numeric), cells.numbers[numeric], decimal)
+
+    def _add_numbers(self, text: pa.Array, values: np.ndarray, decimal: str) -> None:
+        def found(pattern: str) -> bool:
+            return pc.any(pc.match_substring_regex(text, pattern)).as_py()
+
+        self.numbers += len(values)
+        self.least = min(self.least, values.min())
+        self.places = max(self.places, places(values))
+        self.huge |= bool(np.abs(values).max() >= 10**EXACT_DIGITS)
+        self.digits_only = self.digits_only and not found(r"\D")
+        self.zeros = self.zeros or found(r"^0\d")
+        self.exponents = self.exponents or found("[eE]")
+        lengths, marks = pc.binary_length(text).to_numpy(), pc.find_substring(text, decimal)
+        written = np.where(marks.to_numpy() < 0, 0, lengths - marks.to_numpy() - 1)
+        self.padding = 0 if self.exponents else min(self.padding, written.min())
+        self.lengths |= {lengths.min(), lengths.max()}
+
+    @property
+    def width(self) -> int:
+        """The length that leading zeros pad every number to, if they do."""
+        return (
+            min(self.lengths) if self.zeros and self.digits_only and len(self.lengths) == 1 else 0
+        )
+
+    @property
+    def are_codes(self) -> bool:
+        """Postal codes and serial numbers. Two padded digits are more often an hour or a month."""
+        return self.width > 2 or (self.huge and self.digits_only)
+
+    @property
+    def are_truths(self) -> bool:
+        return not self.numbers and sorted(map(str.lower, self.spellings)) == ["false", "true"]
+
+    @property
+    def are_amounts(self) -> bool:
+        """Whether the words are numbers in another notation, or with a unit."""
+        return all(AMOUNT.fullmatch(word) or GROUPED.fullmatch(word) for word in self.spellings)
+
+    @property
+    def has_strays(self) -> bool:
+        """Whether the words are exceptions among numbers, unlike those among ticket numbers."""
+        numbers, words, kinds = self.numbers, self.words, len(self.spellings)
+        if not words or all(map(GROUPED.fullmatch, self.spellings)):
+            return bool(words)
+        rare = 10 * words <= numbers
+        repeated = words <= numbers and 2 * kinds <= words
+        return rare or repeated or (kinds <= min(FEW_WORDS, numbers) and words <= 10 * numbers)
+
+    def spell(self, values: Sequence[float], needed: int, decimal: str) -> list[str]:
+        """Fills, written like the column's other numbers, with at least `needed` places."""
+        padding = int(self.padding) if self.numbers else 0
+        count = max(needed, self.places)
+        count = count and max(count, padding)  # 1.0, 2.0 and 5.0 are whole numbers
+        texts = []
+        for value in values:
+            value = round(value, count) + 0.0
+            text = repr(value)
+            if not (self.exponents and "e" in text):
+                whole, _, fraction = np.format_float_positional(value).partition(".")
+                text = f"{whole.zfill(self.width)}.{fraction.ljust(padding, '0')}".rstrip(".")
+            texts.append(text.replace(".", decimal))
+        return texts
+
+
+def fold(word: object) -> str:
+    """What is left of a word without its case, width, spaces and final stop."""
+    return "".join(unicodedata.normalize("NFKC", str(word)).casefold().split()).rstrip(".\0")

@@ -1,0 +1,128 @@
+"""`fill`, `fit` and `evaluate`."""
+
+import json
+import os
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from .._extras import require
+from .._options import Options
+from ..evaluation import evaluate
+from . import folders, learning, summary
+from .filling import Filler
+from .formats import check_format, open_source
+from .learning import Model
+from .output import check_writable, new_file
+from .parquet import ParquetData
+from .source import Source, bar, resolve
+
+PICTURES = ("png", "svg", "pdf")
+
+
+class Outcome(NamedTuple):
+    lines: list[str]
+    alone: dict[str, str]
+    notes: list[str]
+
+
+def run(flags: Namespace) -> None:
+    Options(**learning.options_of(flags))  # a wrong value is refused before any reading
+    command = {"fill": _fill, "fit": _fit, "evaluate": _evaluate}[flags.command]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        with open_source(flags.input, flags) as source:
+            if folders.under_torchrun() and not (command is _fill and source.kind == "Parquet"):
+                raise ValueError("only `fill` of Parquet runs on ranks; run this without torchrun")
+            outcome = command(source, flags)
+    if outcome:
+        notes = [*source.notes, *outcome.notes, *(str(warning.message) for warning in caught)]
+        summary.say(outcome.lines, outcome.alone, notes)
+
+
+def _fill(source: Source, flags: Namespace) -> Outcome | None:
+    check_format(flags.output, source)
+    check_writable(flags.output)
+    _protect(flags.output, flags.model)
+    resolve(flags.only, source.names, "--only")
+    filler_for = partial(_filler, source, flags)
+    if isinstance(source, ParquetData) and folders.under_torchrun():
+        if not (done := folders.fill_on_ranks(source, flags, filler_for)):
+            return None
+        model, tally = done
+    elif isinstance(source, ParquetData) and source.path.is_dir():
+        folders.check_folder(source, flags.output)
+        model = learning.model_for(source, flags)
+        with filler_for(model, source.rows) as filler:
+            folders.fill_alone(source, filler, flags)
+        tally = filler.tally
+    else:
+        _refuse_folder(flags.output)
+        model = learning.model_for(source, flags)
+        with filler_for(model, None) as filler, new_file(flags.output) as file:
+            source.rewrite(file, filler)
+        tally = filler.tally
+    return Outcome(summary.filled(tally, model.columns), model.alone, model.notes)
+
+
+def _fit(source: Source, flags: Namespace) -> Outcome:
+    if flags.output == "-":
+        raise ValueError("a model is written to a file; name one with -o")
+    _refuse_folder(flags.output)
+    check_writable(flags.output)
+    _protect(flags.output, flags.input)
+    model = learning.learn(source, flags)
+    source.match(model.columns)  # for its notes on the categories
+    model.imputer.save(flags.output)
+    return Outcome(summary.fitted(source.rows, model.columns), model.alone, model.notes)
+
+
+def _evaluate(source: Source, flags: Namespace) -> Outcome:
+    if flags.plot:
+        kind = Path(flags.plot).suffix.lower().removeprefix(".")
+        if kind not in PICTURES:
+            raise ValueError(f"cannot draw {flags.plot}; end its name in .png, .svg or .pdf")
+        require("matplotlib", "plot")
+        check_writable(flags.plot)
+    given = learning.lesson(source, flags)
+    found = evaluate(given.batches, hide=flags.hide, seed=flags.seed, **given.options)
+    if flags.plot:
+        with new_file(flags.plot) as file:
+            found.plot().savefig(file, format=kind)
+    alone = given.alone | {str(name): reason for name, reason in found.passed.items()}
+    report = {"rows": found.rows, "scores": found.scores, "passed": alone}
+    print(json.dumps(report, indent=1) if flags.json else found, flush=True)
+    return Outcome([], alone, given.notes)
+
+
+@contextmanager
+def _filler(source: Source, flags: Namespace, model: Model, rows: int | None) -> Iterator[Filler]:
+    wanted = set(resolve(flags.only, source.names, "--only") or source.names)
+    if isinstance(source, ParquetData):
+        wanted -= set(source.partitions)
+    filler = Filler(model.imputer, source.match(model.columns), wanted, flags.std)
+    if taken := [name for name in filler.added if name in source.names]:
+        raise ValueError(f"{source.label} has a column {taken[0]!r} already; rename it")
+    reason = "used, but not filled"
+    model.alone.update((name, reason) for name in filler.names if name not in wanted)
+    with bar(flags, "filling", source.rows if rows is None else rows) as filler.progress:
+        yield filler
+
+
+def _protect(output: str, other: str | None) -> None:
+    if (
+        other
+        and os.path.exists(output)
+        and os.path.exists(other)
+        and os.path.samefile(output, other)
+    ):
+        raise ValueError(f"writing {output} would destroy {other}; name another output")
+
+
+def _refuse_folder(output: str) -> None:
+    if output != "-" and (os.path.isdir(output) or output.endswith(os.sep)):
+        raise ValueError(f"{output} is a folder; name a file")

@@ -1,0 +1,189 @@
+"""Fill a Parquet data set into a folder of parts, in one process or on torchrun's ranks."""
+
+import hashlib
+import heapq
+import json
+import os
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._storage import RUNTIME
+from ..module import Imputer
+from . import FAILURES, one_line
+from .filling import Filler, Tally
+from .learning import Model, model_for, open_options, options_of
+from .output import DRAFTS, new_file, new_folder
+from .parquet import ParquetData, Part, stamp_of
+
+DONE = "_SUCCESS"
+PATIENCE = timedelta(days=7)  # for the slowest rank; torchrun itself notices a dead one
+UNSTAMPED = ("input", "output", "model", "reference", "options", "progress")
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def check_folder(source: ParquetData, output: str) -> None:
+    """Refuse a folder that holds anything but an earlier output."""
+    inner, outer = source.path.resolve(), Path(output).resolve()
+    if output == "-" or outer.is_file():
+        raise ValueError(f"the output is a folder of parts, and {output} is not a folder")
+    if inner.is_relative_to(outer) or outer.is_relative_to(inner):
+        raise ValueError(f"{output} overlaps the input; name a folder beside it")
+    for path in _files(outer):
+        if path.name != DONE and not path.match(DRAFTS) and stamp_of(path) is None:
+            raise ValueError(
+                f"{output} holds {path.relative_to(outer)}, which torchimpute did not write; name "
+                "a new or empty folder"
+            )
+
+
+def fill_alone(source: ParquetData, filler: Filler, flags: Namespace) -> None:
+    """The whole folder appears at once, in place of an earlier output."""
+    stamp = _stamp(flags, [_digest(part.path) for part in source.parts], source.parts)
+    with new_folder(flags.output) as folder:
+        for part in source.parts:
+            _write(source, part, folder, filler, stamp)
+        (folder / DONE).touch()
+
+
+def fill_on_ranks(
+    source: ParquetData, flags: Namespace, filler_for: Callable[[Model, int], Any]
+) -> tuple[Model, Tally] | None:
+    """Rank 0 fits, and every rank writes its share of the parts that are missing.
+
+    `filler_for(model, rows)` is a context that gives a filler. Rank 0 returns what was done.
+    """
+    folder = Path(flags.output)
+    parts = source.parts if source.path.is_dir() else source.row_groups()
+    with _group(flags) as (rank, size):
+        files = [part.path for part in source.parts]
+        shares = _together(lambda: {str(path): _digest(path) for path in files[rank::size]})
+        digests = {path: digest for share in shares for path, digest in share.items()}
+
+        def prepare() -> tuple[Any, ...]:
+            stamp = _stamp(flags, [digests[str(path)] for path in files], source.parts)
+            missing = _missing(source, parts, folder, stamp)
+            model = model_for(source, flags)
+            state = {name: tensor.cpu() for name, tensor in model.imputer.state_dict().items()}
+            return stamp, missing, state, model[1:]
+
+        stamp, missing, state, about = _together(prepare if rank == 0 else lambda: None)[0]
+        own = _deal(missing, size)[rank]
+
+        def work() -> Tally:
+            with filler_for(model, sum(part.rows for part in own)) as filler:
+                for part in own:
+                    _write(source, part, folder, filler, stamp)
+            return filler.tally
+
+        model = Model(Imputer(**open_options(flags)), *about)
+        _together(lambda: model.imputer.load_state_dict(state))
+        tally = sum(_together(work), Tally())
+    if rank:
+        return None
+    (folder / DONE).touch()
+    kept = len(parts) - len(missing)
+    model.notes.append(f"Parts written: {len(missing):,}, on {size} ranks. Done before: {kept:,}.")
+    return model, tally
+
+
+@contextmanager
+def _group(flags: Namespace) -> Iterator[tuple[int, int]]:
+    """Only the model and counts travel, so gloo serves GPUs too."""
+    if options_of(flags)["device"] == "cuda" and torch.cuda.is_available():
+        index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+        flags.options["device"] = f"cuda:{index}"
+        torch.cuda.set_device(index)
+    dist.init_process_group("gloo", timeout=PATIENCE)
+    flags.progress = flags.options["progress"] = flags.progress and dist.get_rank() == 0
+    try:
+        yield dist.get_rank(), dist.get_world_size()
+    finally:
+        dist.destroy_process_group()
+
+
+def _together(step: Callable[[], Any]) -> list[Any]:
+    """Every rank's result of a step. If one rank fails, they all do, with its message."""
+    try:
+        outcome = step(), ""
+    except FAILURES as error:
+        outcome = None, one_line(error)
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(outcomes, outcome)
+    if failures := [failure for _, failure in outcomes if failure]:
+        raise RuntimeError(failures[0])
+    return [result for result, _ in outcomes]
+
+
+def _missing(source: ParquetData, parts: list[Part], folder: Path, stamp: str) -> list[Part]:
+    """The parts that an earlier run of the same job did not finish."""
+    check_folder(source, str(folder))
+    names, done = {part.name for part in parts}, set()
+    for path in _files(folder):
+        name = str(path.relative_to(folder))
+        if path.match(DRAFTS):
+            path.unlink()
+        elif name != DONE:
+            if name not in names or stamp_of(path) != _own(stamp, name):
+                raise ValueError(
+                    f"{path} was made from another input, model or options; name a new output "
+                    "folder, or remove this one"
+                )
+            done.add(name)
+    (folder / DONE).unlink(missing_ok=True)
+    folder.mkdir(exist_ok=True)
+    return [part for part in parts if part.name not in done]
+
+
+def _deal(parts: list[Part], size: int) -> list[list[Part]]:
+    """The largest parts first, each to the rank with the fewest rows so far."""
+    hands: list[list[Part]] = [[] for _ in range(size)]
+    loads = [(0, rank) for rank in range(size)]
+    for part in sorted(parts, key=lambda part: -part.rows):
+        load, rank = loads[0]
+        hands[rank].append(part)
+        heapq.heapreplace(loads, (load + part.rows, rank))
+    return hands
+
+
+def _write(source: ParquetData, part: Part, folder: Path, filler: Filler, stamp: str) -> None:
+    path = folder / part.name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with new_file(path) as file:
+        source.rewrite_part(part, file, filler, _own(stamp, part.name))
+
+
+def _stamp(flags: Namespace, digests: list[str], parts: list[Part]) -> str:
+    """A hash of everything that decides the output: the input, the model or its recipe."""
+    teacher = Path(flags.model or flags.reference or os.devnull)
+    recipe = {
+        "version": version("torchimpute"),
+        "input": [[part.name, digest] for part, digest in zip(parts, digests, strict=True)],
+        "model": [_digest(p) for p in ([teacher] if teacher.is_file() else _files(teacher))],
+        "flags": {name: value for name, value in vars(flags).items() if name not in UNSTAMPED},
+        "options": {name: value for name, value in flags.options.items() if name not in RUNTIME},
+    }
+    return hashlib.sha256(json.dumps(recipe, sort_keys=True, default=sorted).encode()).hexdigest()
+
+
+def _own(stamp: str, name: str) -> str:
+    return hashlib.sha256(os.fsencode(stamp + name)).hexdigest()
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if not path.is_dir())

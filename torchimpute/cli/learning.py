@@ -1,0 +1,166 @@
+"""From flags and a file to a fitted imputer, and the file's columns that it applies to."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .._columns import Column, used
+from .._frames import listing
+from .._storage import RUNTIME
+from .._streams import DEFAULT_CAP
+from ..module import Imputer
+from .arguments import flag
+from .formats import open_source
+from .source import Source, bar, resolve
+
+AT_FILL = (*RUNTIME, "add_indicator")  # the options that a saved model leaves open
+
+
+class Lesson(NamedTuple):
+    """What the library is given to learn from."""
+
+    batches: Iterator[Any]
+    names: list[str]
+    options: dict[str, Any]
+    alone: dict[str, str]  # why each other column is left alone
+    notes: list[str]
+
+
+class Model(NamedTuple):
+    imputer: Imputer
+    columns: list[Column]  # the imputer's, under the names that the file gives them
+    alone: dict[str, str]
+    notes: list[str]
+
+
+def options_of(flags: Namespace) -> dict[str, Any]:
+    """The library's options, apart from those that name columns."""
+    options = {name: value for name, value in flags.options.items() if name != "categorical"}
+    if options.get("device", "auto") == "auto":
+        cuda = torch.cuda.is_available() and options.get("backend") != "numba"
+        options["device"] = "cuda" if cuda else "cpu"
+    return options
+
+
+def open_options(flags: Namespace) -> dict[str, Any]:
+    return {name: value for name, value in options_of(flags).items() if name in AT_FILL}
+
+
+def lesson(source: Source, flags: Namespace, absent: frozenset[str] = frozenset()) -> Lesson:
+    """The usable columns of `source`, other than the `absent` ones, in batches."""
+    options = options_of(flags)
+    categorical = resolve(flags.options.get("categorical"), source.names, "--categorical")
+    chosen = [name for name in _selected(source, flags) if name not in absent]
+    alone = dict.fromkeys((name for name in source.names if name not in chosen), "not selected")
+    alone |= source.survey(chosen, categorical)
+    if not source.rows:
+        raise ValueError(f"{source.label} has no rows of data to learn from")
+    names = [name for name in chosen if name not in alone]
+    if not names:
+        raise ValueError(f"{source.label} has no column to learn from: {reasons(alone)}")
+    if categorical:
+        options["categorical"] = [names.index(name) for name in categorical if name in names]
+    if isinstance(bounds := options.get("bounds"), tuple | list):
+        options["bounds"] = [_subset(side, source.names, names) for side in bounds]
+    most = options.get("max_reference") or DEFAULT_CAP
+    sampled = f"The reference is a sample of {most:,} of {source.rows:,} rows (--max-reference)."
+    return Lesson(
+        _batches(source, names, flags), names, options, alone, [sampled] * (source.rows > most)
+    )
+
+
+def learn(source: Source, flags: Namespace, absent: frozenset[str] = frozenset()) -> Model:
+    given = lesson(source, flags, absent)
+    imputer = Imputer(**given.options).fit(given.batches)
+    columns = imputer.columns or _numbered(imputer, given.names)
+    return Model(imputer, used(columns), given.alone | _passed(columns), given.notes)
+
+
+def model_for(source: Source, flags: Namespace) -> Model:
+    """The model that `fill` applies to `source`."""
+    if flags.model:
+        if fixed := [name for name in flags.options if name not in AT_FILL]:
+            raise ValueError(f"{flag(fixed[0])} was fixed when the model was fitted; leave it out")
+        return _align(Imputer.load(flags.model, **open_options(flags)), source, flags, "model")
+    if not flags.reference:
+        return learn(source, flags)
+    its_flags = Namespace(**vars(flags) | {"ignore_lines": frozenset()})
+    with open_source(flags.reference, its_flags) as other:
+        absent = frozenset(other.names).difference(source.names if other.named else other.names)
+        model = learn(other, its_flags, absent if source.named else frozenset())
+    aligned = _align(model.imputer, source, flags, "reference")
+    alone = {name: model.alone.get(name, reason) for name, reason in aligned.alone.items()}
+    notes = model.notes + [f"{other.label}: {note}" for note in other.notes]
+    return aligned._replace(alone=alone, notes=notes)
+
+
+def reasons(alone: dict[str, str]) -> str:
+    groups: dict[str, list[str]] = {}
+    for name, reason in alone.items():
+        groups.setdefault(reason, []).append(name)
+    return ", ".join(f"{listing(names)} ({reason})" for reason, names in groups.items())
+
+
+def _align(imputer: Imputer, source: Source, flags: Namespace, origin: str) -> Model:
+    """Match columns by name or, where either side has no names, by position."""
+    chosen = _selected(source, flags)
+    columns = imputer.columns or _numbered(imputer, list(map(str, range(imputer._state().width))))
+    named = not all(str(column.name).isdecimal() for column in columns)
+    columns = tuple(column._replace(name=str(column.name).strip()) for column in columns)
+    own = {name.strip(): name for name in chosen}
+    absent = [column.name for column in used(columns) if column.name not in own]
+    if imputer.columns and not absent:
+        columns = tuple(c._replace(name=own[c.name]) for c in columns if c.name in own)
+    elif named and source.named:
+        raise ValueError(
+            f"{source.label} lacks {listing(absent)} of the {origin}; add what is absent, even if "
+            "empty, and choose the columns to fill with --only"
+        )
+    else:
+        columns = columns if len(columns) == len(chosen) else tuple(used(columns))
+        if len(columns) != len(chosen):
+            raise ValueError(
+                f"{source.label} has {len(chosen)} columns and the {origin} has {len(columns)}; "
+                "without names they are matched by position, so pick them with --columns"
+            )
+        columns = tuple(c._replace(name=name) for c, name in zip(columns, chosen, strict=True))
+    matched = {column.name for column in columns}
+    alone = {name: f"not in the {origin}" for name in source.names if name not in matched}
+    return Model(imputer, used(columns), alone | _passed(columns), [])
+
+
+def _numbered(imputer: Imputer, names: list[str]) -> tuple[Column, ...]:
+    """The columns of an imputer that was fitted on an array."""
+    categorical = imputer._state().reference.encoding.categorical.tolist()
+    return tuple(
+        Column(n, "category" if j in categorical else "number") for j, n in enumerate(names)
+    )
+
+
+def _passed(columns: tuple[Column, ...]) -> dict[str, str]:
+    return {str(column.name): column.reason for column in columns if column.role == "passed"}
+
+
+def _selected(source: Source, flags: Namespace) -> list[str]:
+    wanted = set(resolve(flags.columns, source.names, "--columns") or source.names)
+    wanted -= set(resolve(flags.exclude, source.names, "--exclude"))
+    return [name for name in source.names if name in wanted]
+
+
+def _subset(side: Any, names: list[str], kept: list[str]) -> Any:
+    """One bound for each of the file's columns, without those of the columns left alone."""
+    if isinstance(side, tuple | list) and len(side) == len(names):
+        return [bound for name, bound in zip(names, side, strict=True) if name in kept]
+    return side
+
+
+def _batches(source: Source, names: list[str], flags: Namespace) -> Iterator[Any]:
+    """A whole array goes in as an array, so that its model is matched by position in Python."""
+    array = source.kind == ".npy" and names == source.names
+    with bar(flags, "sampling", source.rows) as progress:
+        for table in source.tables(names):
+            yield np.column_stack(table.columns).astype(float) if array else table
+            progress.update(len(table))

@@ -1,0 +1,73 @@
+"""What the commands need from a file, whatever its format."""
+
+from argparse import Namespace
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
+
+import pyarrow as pa
+from tqdm import tqdm
+
+from .._columns import Column
+from .._frames import listing
+
+if TYPE_CHECKING:
+    from .filling import Filler
+
+BATCH_CELLS = 2**19
+BATCH_ROWS = 2**15
+
+
+class Source(Protocol):
+    """A table on disk, which can be read in batches any number of times."""
+
+    kind: str  # "text", "Parquet" or ".npy"
+    label: str  # as the user named it
+    names: list[str]
+    named: bool  # False where the names are only positions
+    rows: int  # known after `survey` or `match`
+    notes: list[str]  # what the user should know about how it was read
+
+    def survey(self, names: list[str], categorical: Collection[str]) -> dict[str, str]:
+        """Check these columns before learning from them. Returns why some cannot be used."""
+
+    def tables(self, names: list[str]) -> Iterator[pa.Table]:
+        """The surveyed columns, with the same types in every batch and null at the gaps."""
+
+    def match(self, columns: list[Column]) -> list[Column]:
+        """Check a model's columns before filling them. Returns them as this file spells them."""
+
+    def rewrite(self, file: BinaryIO, filler: "Filler") -> None:
+        """Write a copy with the gaps filled."""
+
+
+def batch_rows(width: int) -> int:
+    return max(1, min(BATCH_ROWS, BATCH_CELLS // max(1, width)))
+
+
+def bar(flags: Namespace, task: str, total: int | None = None) -> Any:
+    """A progress bar over rows, if one is wanted."""
+    quiet = not flags.progress
+    return tqdm(desc=task, total=total, unit=" rows", unit_scale=True, leave=False, disable=quiet)
+
+
+def resolve(wanted: Sequence[str] | None, names: list[str], flag: str) -> list[str]:
+    """The columns that a flag lists by name or by position."""
+    found = []
+    for word in wanted or ():
+        if word in names:
+            found.append(word)
+        elif word.removeprefix("-").isdecimal() and -len(names) <= int(word) < len(names):
+            found.append(names[int(word)])
+        else:
+            raise ValueError(f"{flag} names {word!r}, but the file has {listing(names, 20)}")
+    return found
+
+
+@contextmanager
+def reading(label: object) -> Iterator[None]:
+    """Name the file in errors about its contents."""
+    try:
+        yield
+    except (ValueError, pa.ArrowException) as error:
+        raise ValueError(f"{label}: {error}") from error

@@ -1,0 +1,47 @@
+"""What a command says on standard error when it has finished."""
+
+import re
+import sys
+from collections.abc import Iterable
+
+from .._columns import Column
+from .._frames import listing
+from ..evaluation import printable
+from .filling import Tally
+
+PASSED = re.compile(r"^Passed through, .*?\)\.( |$)")  # the library's words for "left alone"
+
+
+def filled(tally: Tally, columns: list[Column]) -> list[str]:
+    counts = {printable(c.name): f"{n:,}" for c in columns if (n := tally.cells[str(c.name)])}
+    width = max((len(name + count) for name, count in counts.items()), default=0) + 2
+    lines = [f"Filled {_count(tally.cells.total(), 'cell')} in {_count(tally.rows, 'row')}."]
+    lines += [f"  {name}{count.rjust(width - len(name))}" for name, count in counts.items()]
+    if tally.fallbacks:
+        lines.append(
+            f"Fallbacks: {_count(tally.fallbacks, 'row')} had no evidence or no neighbours, and "
+            "got means or the most frequent categories."
+        )
+    return lines
+
+
+def fitted(rows: int, columns: list[Column]) -> list[str]:
+    lines = [f"Fitted on {_count(rows, 'row')}."]
+    for role, title in (("number", "Numbers"), ("category", "Categories")):
+        if names := [column.name for column in columns if column.role == role]:
+            lines.append(f"{title}: {listing(names, 20)}.")
+    return lines
+
+
+def say(lines: list[str], alone: dict[str, str], notes: Iterable[str]) -> None:
+    groups: dict[str, list[str]] = {}
+    for name, reason in alone.items():
+        groups.setdefault(reason, []).append(name)
+    lines = lines + [f"Left alone: {listing(names, 20)} ({why})." for why, names in groups.items()]
+    lines += filter(None, dict.fromkeys(PASSED.sub("", note) for note in notes))
+    if lines:
+        print(*lines, sep="\n", file=sys.stderr)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,227 @@
+"""How well a table's gaps can be filled: hide known cells, fill them, and compare."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _fitted, _frames, _streams, metrics
+from ._columns import Column, Label, used
+from ._core.baselines import fill_by_knn, fill_by_mean
+from ._core.encoding import TooManyCategories
+from ._core.seeded import some_rows
+from ._inputs import read_array, refuse_infinity
+from ._options import Options
+from .module import Imputer, documents_options
+
+METHODS = ("torchimpute", "knn", "mean")
+MOST_ROWS = 5000  # in which cells are hidden
+NINETY = 1.645  # deviations on each side of a 90% interval
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Evaluation:
+    """What `evaluate` found. Print it for a table.
+
+    Attributes:
+        rows: How many rows were used.
+        scores: A dictionary for each column and method ("torchimpute", "knn", "mean"), with the
+            keys column, method, gaps, hidden, rmse, pac, dac, coverage and wrong. `gaps` and
+            `hidden` count cells. `coverage` is the percentage of hidden cells inside their 90%
+            interval, and `wrong` that of categories filled wrongly. What does not apply is None.
+        passed: The columns of a data frame that were left out, each with the reason.
+    """
+
+    rows: int
+    scores: list[dict[str, Any]]
+    passed: dict[Label, str]
+    _columns: list[Column]
+    _gaps: Tensor  # (rows, columns)
+    _truth: Tensor  # (scored rows, columns)
+    _hidden: Tensor  # (scored rows, columns)
+    _fills: dict[str, Tensor]  # (scored rows, columns) by method
+
+    def plot(
+        self, path: str | os.PathLike[str] | None = None, columns: Sequence[Label] | None = None
+    ) -> Any:
+        """A Matplotlib figure of the gaps and, for some columns, of the fills against the truth.
+
+        By default these are the four numeric columns with the most gaps. With `path`, the figure
+        is also saved there.
+        """
+        from . import plots
+
+        names = [column.name for column in self._columns]
+        numeric = [j for j, column in enumerate(self._columns) if column.role == "number"]
+        numeric = [j for j in numeric if self._hidden[:, j].any()]
+        if unknown := [name for name in columns or () if name not in (names[j] for j in numeric)]:
+            raise ValueError(f"cannot plot {_frames.listing(unknown)}; name scored numeric columns")
+        counts = self._gaps.sum(0).tolist()
+        shown = sorted(numeric, key=lambda j: -counts[j])[:4]
+        panels = [
+            plots.Panel(
+                printable(names[j]),
+                self._truth[:, j].numpy(),
+                self._hidden[:, j].numpy(),
+                {method: fills[:, j].numpy() for method, fills in self._fills.items()},
+            )
+            for j in (shown if columns is None else map(names.index, columns))
+        ]
+        figure = plots.draw(list(map(printable, names)), self._gaps.numpy(), panels)
+        if path is not None:
+            figure.savefig(path)
+        return figure
+
+    def __repr__(self) -> str:
+        scores, count = self.scores, len(METHODS)
+        groups = [scores[i : i + count] for i in range(0, len(scores), count)]
+        numbers = [group for group in groups if group[0]["rmse"] is not None]
+        categories = [group for group in groups if group[0]["wrong"] is not None]
+        tables = [
+            _table(numbers, {"rmse": "RMSE", "pac": "PAC %", "dac": "DAC %"}, coverage=True),
+            _table(categories, {"wrong": "wrong %"}, coverage=False),
+        ]
+        errors = [[s["rmse"] for s in g] for g in numbers]
+        errors += [[s["wrong"] for s in g] for g in categories]
+        knn, mean = (sum(error[0] < error[i] for error in errors) for i in (1, 2))
+        verdict = (
+            f"Lower is better. Of {len(errors)} columns, torchimpute has a smaller error than KNN "
+            f"in {knn} and than the mean in {mean}."
+        )
+        return "\n\n".join([*filter(None, tables), verdict])
+
+
+@documents_options
+def evaluate(x: Any, *, hide: float = 0.1, seed: int = 0, **options: Any) -> Evaluation:
+    """Hide known cells of x at random, and score their fills beside KNN's and the mean's.
+
+    The imputer is fitted without the hidden cells. Real gaps are harder to fill than these if
+    they depend on the values that are missing.
+
+    Args:
+        x: A tensor, array or data frame, or an iterable of batches.
+        hide: The share of each column's known cells to hide, in at most 5,000 rows.
+        seed: Picks the hidden cells.
+    """
+    if not 0 < hide < 1:
+        raise ValueError(f"hide={hide!r} is not valid; use a share between 0 and 1, such as 0.1")
+    table, surveyed, chosen = _read(x, Options.from_keywords(options))
+    columns = used(surveyed)
+    categorical = [j for j, column in enumerate(columns) if column.role == "category"]
+    rows, hidden = _hide(table, hide, seed)
+    truth = table[rows]
+    shown = table.index_copy(0, rows, truth.masked_fill(hidden, torch.nan))
+    try:
+        imputer = Imputer(**vars(chosen) | {"categorical": categorical}).fit(shown)
+    except TooManyCategories as error:
+        raise TooManyCategories(str(columns[int(error.column)].name), error.count) from None
+    found = imputer.explain(shown[rows])
+    knn = fill_by_knn(shown[rows], hidden, shown, categorical)
+    mean = fill_by_mean(shown[rows], shown, categorical)
+    fills = dict(zip(METHODS, (found.values, knn, mean), strict=True))
+    scores = _scores(columns, table.isnan(), truth, hidden, fills, found.std)
+    passed = {column.name: column.reason for column in surveyed if column.role == "passed"}
+    return Evaluation(len(table), scores, passed, columns, table.isnan(), truth, hidden, fills)
+
+
+def printable(name: object) -> str:
+    """A name on one line, without the characters that a terminal would obey."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(name))
+
+
+def _read(x: Any, options: Options) -> tuple[Tensor, Sequence[Column], Options]:
+    """The usable columns as float64 on the CPU, every column's role, and options to match."""
+    if _streams.is_stream(x):
+        x, _ = _streams.sample(x, options.max_reference)
+    if _frames.is_frame(x):
+        frame = _frames.wrap(x)
+        columns = _fitted._survey(frame, options)
+        table, options = _frames.read(frame, columns).x, _fitted._for_used(options, columns)
+    else:
+        table = read_array(x).x.detach()
+        declared = _fitted._positions(options, range(table.shape[1]))
+        roles = ["category" if j in declared else "number" for j in range(table.shape[1])]
+        columns = tuple(Column(j, role) for j, role in enumerate(roles))
+    refuse_infinity(table, "x", [column.name for column in used(columns)])
+    options = dataclasses.replace(options, device=options.device or table.device)
+    table = table[some_rows(len(table), options.max_reference, table.device)]
+    return table.cpu().double(), columns, options
+
+
+def _hide(table: Tensor, share: float, seed: int) -> tuple[Tensor, Tensor]:
+    """Some rows, and the cells to hide in them. Every column keeps a known cell."""
+    generator = torch.Generator().manual_seed(seed)
+    rows = torch.randperm(len(table), generator=generator)[:MOST_ROWS].sort().values
+    known = ~table[rows].isnan()
+    keys = torch.rand(known.shape, generator=generator, dtype=torch.float64).where(known, 2.0)
+    counts = (share * known.sum(0)).round().clamp_min(1).clamp_max(known.sum(0) - 1)
+    hidden = keys.argsort(0).argsort(0) < counts
+    if not hidden.any():
+        raise ValueError("no column has two known cells, so none can be hidden; pass more rows")
+    return rows, hidden
+
+
+def _scores(
+    columns: list[Column],
+    gaps: Tensor,
+    truth: Tensor,
+    hidden: Tensor,
+    fills: dict[str, Tensor],
+    std: Tensor,
+) -> list[dict[str, Any]]:
+    numeric, counts = torch.tensor([column.role == "number" for column in columns]), hidden.sum(0)
+
+    def percent(cells: Tensor) -> Tensor:
+        return 100 * (cells & hidden).sum(0).double() / counts
+
+    def measure(method: str, filled: Tensor) -> dict[str, list[float]]:
+        inside = percent((filled - truth).abs() <= NINETY * std)
+        measures = {
+            "rmse": (metrics.rmse(truth, filled, hidden), numeric),
+            "pac": (metrics.pac(truth, filled, hidden), numeric),
+            "dac": (metrics.dac(truth, filled), numeric),
+            "coverage": (inside, numeric & (method == METHODS[0])),
+            "wrong": (percent(filled != truth), ~numeric),
+        }
+        return {
+            key: values.where(applies & (counts > 0), torch.nan).tolist()
+            for key, (values, applies) in measures.items()
+        }
+
+    measured = {method: measure(method, filled) for method, filled in fills.items()}
+    return [
+        {"column": column.name, "method": method, "gaps": missing, "hidden": int(counts[j])}
+        | {key: values[j] if math.isfinite(values[j]) else None for key, values in found.items()}
+        for j, (column, missing) in enumerate(zip(columns, gaps.sum(0).tolist(), strict=True))
+        for method, found in measured.items()
+    ]
+
+
+def _table(groups: list[list[dict[str, Any]]], titles: dict[str, str], coverage: bool) -> str:
+    """A line for each column: its counts, then each measure for the three methods."""
+    if not groups:
+        return ""
+
+    def spell(key: str, value: float | None) -> str:
+        if value is None:
+            return "-"
+        return f"{value:.1f}" if key != "rmse" else f"{value:.{3 if value < 999.5 else 4}g}"
+
+    beside = ("KNN", "mean" if coverage else "mode")
+    lines = [["column", "gaps", "hidden", *(w for t in titles.values() for w in (t, *beside))]]
+    lines[0] += ["in 90%"] * coverage
+    for group in groups:
+        own = group[0]
+        line = [printable(own["column"]), f"{own['gaps']:,}", f"{own['hidden']:,}"]
+        line += [spell(key, scores[key]) for key in titles for scores in group]
+        lines.append(line + ([f"{own['coverage']:.0f}"] if coverage else []))
+    widths = [max(map(len, cells)) + 2 for cells in zip(*lines, strict=True)]
+    widths = [width + 2 * (j % 3 == 0) for j, width in enumerate(widths)]  # sets groups apart
+    return "\n".join(
+        name.ljust(widths[0] - 4) + "".join(map(str.rjust, cells, widths[1:]))
+        for name, *cells in lines
+    )
