@@ -1,5 +1,18 @@
 """Fill the gaps in a table by regularized local least squares, batched in PyTorch."""
 
+import importlib
+from types import ModuleType
+
+from . import functional, metrics
+from .evaluation import Evaluation, evaluate
 from .module import Explanation, Imputer, impute
 
-__all__ = ["Explanation", "Imputer", "impute"]
+__version__ = "0.1.0"
+__all__ = ["Evaluation", "Explanation", "Imputer", "evaluate", "functional", "impute", "metrics"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`torchimpute.sklearn` needs scikit-learn, so it is imported when it is first named."""
+    if name == "sklearn":
+        return importlib.import_module(".sklearn", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

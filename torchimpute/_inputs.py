@@ -1,6 +1,7 @@
-"""From what a user passes to a checked table of floats, and back to the same kind."""
+"""From a tensor or an array to a checked table of floats, and back to the same kind."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +16,26 @@ class Table(NamedTuple):
     leading: tuple[int, ...]  # the input's shape without its last dimension
     numpy: bool
 
-    def restore(self, result: Tensor) -> Any:
+    def filled(self, values: Tensor, indicator: bool = False) -> Any:
+        if indicator:
+            with torch.autocast(values.device.type, enabled=False):
+                values = torch.cat([values, self.x.isnan().to(values.dtype)], 1)
+        return self.rows(values)
+
+    def cells(self, result: Tensor, blank: float) -> Any:
+        return self.rows(result)
+
+    def rows(self, result: Tensor) -> Any:
         """A result with one entry for each row, in the input's leading shape and kind."""
-        result = result.reshape(*self.leading, *result.shape[1:])
+        result = result.reshape((*self.leading, *result.shape[1:]))
         return result.numpy() if self.numpy else result
 
+    def draws(self, values: Tensor) -> Any:
+        values = values.reshape(len(values), *self.leading, values.shape[-1])
+        return values.numpy() if self.numpy else values
 
-def read(data: Any, observed: Any = None, name: str = "x") -> Table:
+
+def read_array(data: Any, observed: Any = None, name: str = "x") -> Table:
     """Check `data`, of shape (..., columns). What lies where `observed` is False is never read."""
     if isinstance(data, np.ma.MaskedArray):
         unmasked = ~np.ma.getmaskarray(data)
@@ -37,12 +51,13 @@ def read(data: Any, observed: Any = None, name: str = "x") -> Table:
     return Table(x.reshape(-1, x.shape[-1]), tuple(x.shape[:-1]), not isinstance(data, Tensor))
 
 
-def refuse_infinity(x: Tensor, name: str = "x") -> None:
+def refuse_infinity(x: Tensor, name: str = "x", columns: Sequence[Any] | None = None) -> None:
     if x.isinf().any():
         row, column = x.isinf().nonzero()[0].tolist()
         raise ValueError(
-            f"{name} holds {x[row, column].item()} at row {row}, column {column}; replace "
-            "infinite values with NaN to have them filled, or with finite numbers"
+            f"{name} holds {x[row, column].item()} at row {row}, column "
+            f"{columns[column] if columns else column!r}; replace infinite values with NaN to have "
+            "them filled, or with finite numbers"
         )
 
 

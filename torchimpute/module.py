@@ -1,20 +1,35 @@
 """`Imputer`, a layer that is fitted once, and `impute`, which fits and fills in one call."""
 
-import warnings
-from typing import Any, NamedTuple, Self
+import dataclasses
+import inspect
+import os
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from . import _kernels
-from ._core import fill, fitting
-from ._core.reference import Reference
-from ._inputs import Table, read, refuse_infinity
+from . import _fitted, _operator, _storage, _streams
+from ._columns import Column
+from ._core import draws, fill
+from ._fitted import Fitted
 from ._options import Options
+
+Front = TypeVar("Front")
+
+
+def documents_options(front: Front) -> Front:
+    """Append the options' documentation to that of a function or class that takes them."""
+    listed = inspect.cleandoc(Options.__doc__ or "").partition("Attributes:")[2]
+    front.__doc__ = f"{inspect.cleandoc(front.__doc__ or '')}\n\nKeyword Args:{listed}"
+    return front
 
 
 class Explanation(NamedTuple):
     """A filled table, and what lies behind each fill.
+
+    For a data frame, `neighbors` and `fallback` are arrays, and the rest are frames.
 
     Attributes:
         values: The filled table; (..., columns).
@@ -34,90 +49,156 @@ class Explanation(NamedTuple):
     fallback: Any
 
 
+@documents_options
 class Imputer(nn.Module):
-    """Fills the gaps in rows from a reference that `fit` learns. Keywords as for `Options`."""
+    """A layer that fills the gaps in rows from a reference, which `fit` learns once.
+
+    It takes tensors, NumPy arrays and data frames, and returns the kind it was given. It has no
+    parameters or buffers: the reference follows the module's device but never its dtype.
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
         self._options = Options.from_keywords(options)
-        self._reference: Reference | None = None
+        self._fitted: Fitted | None = None
+        self._device = _fitted.available(self._options.device) or torch.device("cpu")
+
+    @property
+    def columns(self) -> tuple[Column, ...] | None:
+        """The name and role of each column, if `fit` was given data frames."""
+        return self._fitted.columns if self._fitted else None
 
     def fit(self, x: Any, observed: Any = None) -> Self:
-        """Learn the reference from a table, which may have gaps of its own."""
-        return self._fit(read(x, observed), std=True)
+        """Learn the reference from a table, which may have gaps of its own.
+
+        x may also be a DataLoader or any iterable of batches, or of (batch, labels) pairs. A
+        seeded uniform sample of `max_reference` rows is then kept, 100,000 by default.
+        """
+        return self._fit(x, observed, "x", std=True)
 
     def forward(self, x: Any, observed: Any = None) -> Any:
-        """x with its gaps filled; (..., columns). `observed` marks the gaps where NaN does not."""
-        table = read(x, observed)
-        values = fill.fill(table.x, self._filler(table.x))
-        if self._options.add_indicator:
-            values = torch.cat([values, table.x.isnan().to(values.dtype)], 1)
-        return table.restore(values)
+        """x with its gaps filled; (..., columns). Gaps are NaN, or False in `observed`."""
+        fitted = self._state()
+        table = fitted.read(x, observed)
+        values = _operator.fill(table.x, fitted.reference, self._options)
+        return table.filled(values, self._options.add_indicator)
 
     @torch.no_grad()
     def explain(self, x: Any, observed: Any = None) -> Explanation:
         """Fill x, and say how sure each fill is and where it came from."""
-        table = read(x, observed)
-        parts = fill.explain(table.x, self._filler(table.x))._asdict()
-        parts["missing"] = table.x.isnan()
-        return Explanation(**{name: table.restore(part) for name, part in parts.items()})
+        fitted = self._state()
+        table = fitted.read(x, observed)
+        filler = _operator.prepare(table.x, fitted.reference, self._options)
+        found = fill.explain(table.x.detach(), filler)
+        return Explanation(
+            values=table.filled(found.values),
+            std=table.cells(found.std, 0.0),
+            missing=table.cells(table.x.isnan(), False),
+            neighbors=table.rows(found.neighbors),
+            alpha=table.cells(found.alpha, torch.nan),
+            fallback=table.rows(found.fallback),
+        )
 
     @torch.no_grad()
-    def _fit(self, table: Table, std: bool) -> Self:
-        if not table.leading or not len(table.x):
-            raise ValueError(
-                f"cannot fit a table of shape {(*table.leading, table.x.shape[1])}; pass "
-                "(rows, columns) with at least one row, or x[:, None] for a single column"
+    def sample(
+        self, x: Any, n: int, observed: Any = None, generator: torch.Generator | None = None
+    ) -> Any:
+        """n plausible completions of x, for multiple imputation; (n, ..., columns).
+
+        A data frame gives a list of n frames. Without a `generator`, every call draws the same.
+        """
+        if not isinstance(n, Integral) or isinstance(n, bool) or n < 1:
+            raise ValueError(f"n={n!r} is not valid; use a whole number of draws, at least 1")
+        if not isinstance(generator, torch.Generator | None):
+            raise TypeError(
+                f"generator={generator!r} is not valid; use torch.Generator().manual_seed(seed)"
             )
-        refuse_infinity(table.x)
-        options = self._options
-        x = table.x.detach().to(options.device or table.x.device)
-        stages = _kernels.choose(options, x.device, x.numel())
-        categorical = [_position(column, x.shape[1]) for column in options.categorical or ()]
-        self._reference, problems = fitting.fit(x, categorical, options, stages, std=std)
-        _warn(problems, options)
+        fitted = self._state()
+        table = fitted.read(x, observed)
+        filler = _operator.prepare(table.x, fitted.reference, self._options)
+        generator = generator or torch.Generator().manual_seed(0)
+        return table.draws(draws.draw(table.x.detach(), filler, int(n), generator))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted imputer to a file, atomically. The file contains the reference rows."""
+        _storage.write(_storage.pack(self._state(), self._options), path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
+        """Read what `save` wrote. No code in the file is run.
+
+        `overrides` may set backend, device, memory_limit, progress and add_indicator.
+        """
+        imputer, free = cls(**overrides), (*_storage.RUNTIME, "add_indicator")
+        if fixed := sorted(overrides.keys() - free):
+            raise TypeError(f"{fixed[0]} was fixed at fit; load can set {', '.join(free)}")
+        imputer._restore(_storage.read(path), os.fspath(path))
+        imputer._options = dataclasses.replace(imputer._options, **overrides)
+        return imputer
+
+    def extra_repr(self) -> str:
+        chosen, usual = vars(self._options), vars(Options())
+        return ", ".join(f"{k}={v!r}" for k, v in chosen.items() if v != usual[k])
+
+    def _state(self) -> Fitted:
+        if self._fitted is None:
+            raise RuntimeError("this Imputer is not fitted; call fit(table) or load a saved one")
+        return self._fitted
+
+    # Tensors made in inference mode could never take part in a backward pass.
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _fit(self, x: Any, observed: Any, name: str, std: bool) -> Self:
+        self._fitted = _fitted.fit(x, observed, self._options, self._device, name, std)
+        self._device = self._fitted.reference.donors.device
         return self
 
-    def _filler(self, x: Tensor) -> fill.Filler:
-        reference = self._reference
-        if reference is None:
-            raise RuntimeError("this Imputer is not fitted; call fit(table) or load a saved one")
-        if x.shape[1] != len(reference.encoding.first):
-            raise ValueError(
-                f"x has {x.shape[1]} columns and the imputer was fitted on "
-                f"{len(reference.encoding.first)}; pass the same columns, in the last dimension"
-            )
-        refuse_infinity(x)
-        cells = max(x.numel(), reference.donors.numel())
-        stages = _kernels.choose(self._options, reference.donors.device, cells)
-        return fill.Filler(reference, self._options, stages)
+    @torch.inference_mode(False)
+    def _restore(self, state: Any, source: str) -> None:
+        self._fitted, self._options = _storage.unpack(state, self._options, source)
+        self._move(self._device)
+
+    @torch.inference_mode(False)
+    def _move(self, device: torch.device) -> None:
+        self._device = device
+        if self._fitted:
+            self._fitted = self._fitted._replace(reference=self._fitted.reference.to(device))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        device = fn(torch.empty(0, device=self._device)).device
+        if self._options.device is None and device.type in ("cpu", "cuda"):
+            self._move(device)
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._fitted:
+            state = _storage.pack(self._fitted, self._options)
+            destination.update({prefix + key: tensor for key, tensor in state.items()})
+
+    def _load_from_state_dict(
+        self, state: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        own = {key: state.pop(prefix + key) for key in _storage.KEYS if prefix + key in state}
+        if own:
+            self._restore(own, f"the state of {prefix[:-1]!r}" if prefix else "the state_dict")
+        elif self._fitted:
+            missing.extend(prefix + key for key in _storage.KEYS)
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
 
 
+@documents_options
 def impute(x: Any, reference: Any = None, *, observed: Any = None, **options: Any) -> Any:
-    """x with its gaps filled from `reference`, or from x itself. Keywords as for `Options`."""
-    source = read(x, observed) if reference is None else read(reference, name="reference")
-    return Imputer(**options)._fit(source, std=False)(x, observed)
+    """x with its gaps filled, as the same kind of tensor, array or data frame.
 
-
-def _position(column: int | str, width: int) -> int:
-    if isinstance(column, str) or not -width <= column < width:
-        raise ValueError(
-            f"categorical names column {column!r}, which the table does not have; use positions "
-            f"from 0 to {width - 1}"
-        )
-    return column % width
-
-
-def _warn(problems: fitting.Problems, options: Options) -> None:
-    found = []
-    if problems.empty:
-        found.append(f"column {problems.empty} has no observed value, so its gaps get 0")
-    if problems.wild:
-        found.append(f"column {problems.wild} has wild values, which are kept but inform no fill")
-    if problems.complete is not None:
-        found.append(
-            f"only {problems.complete} rows are complete, too few for method={options.method!r}, "
-            "so pre-filled rows serve as donors"
-        )
-    if found:
-        warnings.warn("in the reference, " + "; ".join(found), stacklevel=4)
+    Args:
+        x: The table; (..., columns). Gaps are NaN, or null in a data frame.
+        reference: The rows to learn from, or an iterable of batches. By default, x itself.
+        observed: Booleans of x's shape, False at the gaps, for data without NaN.
+    """
+    imputer = Imputer(**options)
+    if reference is not None:
+        return imputer._fit(reference, None, "reference", std=False)(x, observed)
+    if _streams.is_stream(x):
+        raise TypeError("x holds batches; call Imputer().fit(batches), and then fill each batch")
+    return imputer._fit(x, observed, "x", std=False)(x, observed)

@@ -1,0 +1,214 @@
+"""From a pandas, Polars or Arrow frame to a table of floats, and back. Narwhals does the rest."""
+
+import sys
+from collections.abc import Sequence
+from decimal import Decimal
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._columns import Column, Label, is_number, label, used
+from ._extras import require
+
+FRAMES = {"pandas": "DataFrame", "polars": "DataFrame", "pyarrow": "Table"}
+UNSEEN = -1  # the code of a category that the reference does not have
+
+
+def narwhals() -> ModuleType:
+    return require("narwhals.stable.v2", "frames")
+
+
+def is_frame(data: Any) -> bool:
+    """Whether `data` is a frame, found out without importing anything."""
+    kinds = (getattr(sys.modules.get(module), kind, ()) for module, kind in FRAMES.items())
+    return isinstance(data, tuple(kinds))
+
+
+def wrap(data: Any) -> Any:
+    return narwhals().from_native(data, eager_only=True)
+
+
+class Frame(NamedTuple):
+    """A frame as the core takes it. Its methods mirror those of `_inputs.Table`."""
+
+    x: Tensor  # (rows, used columns) float64, with codes for categories and NaN at the gaps
+    columns: list[Column]  # the used ones
+    series: list[Any]  # their cells
+    source: Any  # the whole frame
+
+    @property
+    def names(self) -> list[Label]:
+        return [column.name for column in self.columns]
+
+    def filled(self, values: Tensor, indicator: bool = False) -> Any:
+        """The frame with `values` at its gaps. No other cell passes through a float."""
+        missing = self.x.isnan().numpy().T
+        changed = [
+            _fill(series, column, np.flatnonzero(gaps), fills[gaps])
+            for series, column, gaps, fills in zip(
+                self.series, self.columns, missing, values.numpy().T, strict=True
+            )
+            if gaps.any()
+        ]
+        if indicator:
+            marks = dict(zip(map(indicator_name, self.names), missing, strict=True))
+            if taken := [name for name in self.source.columns if name in marks]:
+                raise ValueError(f"add_indicator would overwrite column {taken[0]!r}; rename it")
+            changed += [_like(self.series[0], gaps).alias(name) for name, gaps in marks.items()]
+        return _replace(self.source, changed)
+
+    def cells(self, result: Tensor, blank: float) -> Any:
+        """A frame with one result for each cell, and `blank` in the columns that are not used."""
+        found = dict(zip(self.names, result.numpy().T, strict=True))
+        rest = result.new_full((len(result),), blank).numpy()
+        series = [
+            _like(one, found.get(label(one.name), rest)) for one in self.source.iter_columns()
+        ]
+        return _replace(self.source, series)
+
+    def rows(self, result: Tensor) -> Any:
+        return result.numpy()
+
+    def draws(self, values: Tensor) -> Any:
+        return [self.filled(draw) for draw in values]
+
+
+def indicator_name(name: Label) -> str:
+    return f"missingindicator_{name}"
+
+
+def select(frame: Any, names: Sequence[Label], name: str) -> Any:
+    """The columns of a Narwhals frame that have these `names`, in that order."""
+    positions = {label(own): j for j, own in enumerate(frame.columns)}
+    if absent := [wanted for wanted in names if wanted not in positions]:
+        raise ValueError(
+            f"{name} lacks {listing(absent)}, which the reference has; add what is absent, with "
+            "every cell missing if need be"
+        )
+    return frame[:, [positions[wanted] for wanted in names]]
+
+
+def blanked(data: Any, marker: Any) -> Any:
+    """The frame with null wherever a cell equals `marker`."""
+    nw, frame = narwhals(), wrap(data)
+    texts = (nw.String, nw.Categorical)
+    changed = []
+    for one in frame.iter_columns():
+        if one.dtype in texts if isinstance(marker, str) else one.dtype.is_numeric():
+            marked = (one == marker).fill_null(False).alias("marked")
+            pair = one.alias("cells").to_frame().with_columns(marked)
+            if marked.any():
+                changed.append(
+                    pair.select(nw.when(~nw.col("marked")).then("cells"))[:, 0].alias(one.name)
+                )
+    return _replace(frame, changed)
+
+
+def read(frame: Any, columns: Sequence[Column], name: str = "x") -> Frame:
+    """The used `columns` of a Narwhals frame, matched by name."""
+    columns = used(columns)
+    series = list(select(frame, [column.name for column in columns], name).iter_columns())
+    x = np.full((len(frame), len(columns)), np.nan)
+    for j, (one, column) in enumerate(zip(series, columns, strict=True)):
+        present = ~one.is_null().to_numpy()
+        if present.any():
+            cells = one if present.all() else one.drop_nulls()
+            x[present, j] = _codes(cells, column) if column.categories else _numbers(cells, name)
+    return Frame(torch.from_numpy(x), columns, series, frame)
+
+
+def listing(names: Sequence[Label], most: int = 8) -> str:
+    """As in "column 'a'", or "columns 1, 2 and 5"."""
+    words = [repr(name) for name in names[:most]]
+    if len(names) > most:
+        words.append(f"{len(names) - most:,} more")
+    return f"columns {', '.join(words[:-1])} and {words[-1]}" if words[1:] else f"column {words[0]}"
+
+
+def _numbers(cells: Any, name: str) -> np.ndarray:
+    values = cells.to_numpy()
+    plain = cells.dtype.is_numeric() or cells.dtype.is_boolean()
+    if not plain and not all(map(is_number, values)):
+        stray = next(value for value in values if not is_number(value))
+        raise TypeError(
+            f"column {cells.name!r} of {name} holds {stray!r}, and the imputer was fitted on "
+            "numbers there; convert the column to numbers"
+        )
+    return values
+
+
+def _codes(cells: Any, column: Column) -> np.ndarray:
+    codes = {category: code for code, category in enumerate(column.categories)}
+    if cells.implementation.is_pandas():  # whose categories need not be text
+        index, values = cells.to_native().factorize()
+        return np.array([codes.get(label(value), UNSEEN) for value in values])[index]
+    nw = narwhals()
+    cells = cells.cast(nw.String) if cells.dtype in (nw.Categorical, nw.Enum) else cells
+    values = cells.unique().to_list()
+    found = [codes.get(value, UNSEEN) if value == value else np.nan for value in values]
+    return cells.replace_strict(values, np.array(found, float).tolist()).to_numpy()
+
+
+def _fill(series: Any, column: Column, rows: np.ndarray, fills: np.ndarray) -> Any:
+    """`series` with `fills` at `rows`, in its own dtype if that can hold them."""
+    nw, dtype = narwhals(), series.dtype
+    if column.categories:
+        values = np.array(column.categories, object)[fills.astype(int)].tolist()
+        if dtype in (nw.Categorical, nw.Enum):
+            return _fill_categorical(series, rows, values)
+        suits = dtype.is_boolean() if isinstance(values[0], bool) else dtype == nw.String
+        if len(rows) == len(series) and not suits:  # a column of nothing has no telling dtype
+            return _like(series, values)
+        return series.scatter(rows.tolist(), values)
+    if len(rows) == len(series) and not (dtype.is_numeric() or dtype.is_boolean()):
+        return _like(series, fills)
+    return series.scatter(rows.tolist(), _like(series, _representable(fills, dtype)))
+
+
+def _fill_categorical(series: Any, rows: np.ndarray, values: list[Label]) -> Any:
+    """Categories of the reference that the series' dtype lacks are added to its end."""
+    nw, native = narwhals(), series.to_native()
+    if series.implementation.is_pandas() and native.dtype == "category":
+        own = {label(category): category for category in native.cat.categories}
+        native = native.cat.add_categories([v for v in dict.fromkeys(values) if v not in own])
+        native.iloc[rows] = [own.get(value, value) for value in values]
+        return nw.from_native(native, series_only=True)
+    text = series.cast(nw.String).scatter(rows.tolist(), values)
+    if series.dtype == nw.Enum:
+        return text.cast(nw.Enum(dict.fromkeys([*series.dtype.categories, *values])))
+    convert = getattr(text.to_native(), "astype" if series.implementation.is_pandas() else "cast")
+    dtype = native.type if series.implementation.is_pyarrow() else native.dtype
+    return nw.from_native(convert(dtype), series_only=True).alias(series.name)
+
+
+def _representable(fills: np.ndarray, dtype: Any) -> np.ndarray:
+    """The nearest values that a column of `dtype` can hold."""
+    name = type(dtype).__name__.lower().replace("128", "64")
+    if dtype.is_boolean():
+        return fills > 0.5
+    if dtype.is_integer():
+        ends = np.iinfo(name)
+        return fills.round().clip(ends.min, np.nextafter(ends.max + 1.0, 0)).astype(name)
+    if dtype.is_float():
+        return fills.clip(np.finfo(name).min, np.finfo(name).max).astype(name)
+    if dtype.is_decimal():
+        return np.array([Decimal(f"{fill:.{dtype.scale}f}") for fill in fills])
+    return fills
+
+
+def _like(series: Any, values: Any) -> Any:
+    """A new series of the same name and library."""
+    return narwhals().new_series(series.name, values, backend=series.implementation)
+
+
+def _replace(frame: Any, series: list[Any]) -> Any:
+    """A native frame like the Narwhals `frame`, with `series` in place of their namesakes."""
+    if not frame.implementation.is_pandas():
+        return (frame.with_columns(series) if series else frame.clone()).to_native()
+    out = frame.to_native().copy()  # keeps what only pandas has: attrs, column levels
+    for one in series:
+        out[one.name] = one.to_native().set_axis(out.index)
+    return out

@@ -1,0 +1,144 @@
+"""`LLSImputer`, a scikit-learn transformer that can stand in for `KNNImputer`."""
+
+from dataclasses import fields
+from typing import Any, Self
+
+import numpy as np
+
+from . import _frames
+from ._extras import require
+from ._options import Options
+from .module import Imputer, documents_options
+
+require("sklearn", "sklearn")
+
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin  # noqa: E402
+from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
+
+__all__ = ["LLSImputer"]
+
+
+@documents_options
+class LLSImputer(TransformerMixin, BaseEstimator):
+    """Fills missing values by local least squares. A data frame comes back as a data frame.
+
+    Args:
+        missing_values: What marks a gap, besides NaN and null.
+        keep_empty_features: Keep the columns that had no value at `fit`. If False they are
+            dropped, as `KNNImputer` does by default.
+        copy: If False, a writable array of floats is filled in place.
+
+    Attributes:
+        imputer_: The fitted `Imputer`, for `explain`, `sample` and `save`.
+        n_features_in_: The number of columns at `fit`.
+        feature_names_in_: Their names, if they were all strings.
+    """
+
+    def __init__(
+        self,
+        *,
+        missing_values: Any = np.nan,
+        keep_empty_features: bool = True,
+        copy: bool = True,
+        method: str = Options.method,
+        n_neighbors: int | None = Options.n_neighbors,
+        alpha: Any = Options.alpha,
+        weights: str = Options.weights,
+        standardize: bool = Options.standardize,
+        bounds: Any = Options.bounds,
+        categorical: Any = Options.categorical,
+        add_indicator: bool = Options.add_indicator,
+        backend: str = Options.backend,
+        device: Any = Options.device,
+        max_reference: int | None = Options.max_reference,
+        memory_limit: int | None = Options.memory_limit,
+        progress: bool = Options.progress,
+    ) -> None:
+        self.missing_values = missing_values
+        self.keep_empty_features = keep_empty_features
+        self.copy = copy
+        self.method = method
+        self.n_neighbors = n_neighbors
+        self.alpha = alpha
+        self.weights = weights
+        self.standardize = standardize
+        self.bounds = bounds
+        self.categorical = categorical
+        self.add_indicator = add_indicator
+        self.backend = backend
+        self.device = device
+        self.max_reference = max_reference
+        self.memory_limit = memory_limit
+        self.progress = progress
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Learn the reference from X. y is ignored."""
+        imputer = Imputer(**{field.name: getattr(self, field.name) for field in fields(Options)})
+        if _frames.is_frame(X):
+            validate_data(self, X, skip_check_array=True)
+        self.imputer_ = imputer.fit(self._with_nan(X, reset=True))
+        return self
+
+    def transform(self, X: Any) -> Any:
+        """X with its gaps filled, followed by the indicators if `add_indicator` is set."""
+        check_is_fitted(self, "imputer_")
+        table, kept = self._with_nan(X, reset=False), self._kept()
+        if _frames.is_frame(table):
+            filled = self.imputer_(self._in_order(table))
+            return filled if kept.all() else _frames.wrap(filled)[:, kept.nonzero()[0]].to_native()
+        if not self._used().all():
+            raise TypeError("this LLSImputer passes some columns through; give it a data frame")
+        filled = self.imputer_(table)
+        if not self.copy and table.flags.writeable and table.shape == filled.shape:
+            table[...] = filled
+            filled = table
+        return filled if kept.all() else filled[:, kept]
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The names of the columns that `transform` returns."""
+        check_is_fitted(self, "imputer_")
+        names = OneToOneFeatureMixin.get_feature_names_out(self, input_features)
+        marks = [_frames.indicator_name(name) for name in names[self._used()]]
+        kept = self._kept()
+        return np.array([*names, *marks], object)[: len(kept)][kept]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _with_nan(self, X: Any, reset: bool) -> Any:
+        """X checked, with NaN or null in place of `missing_values`."""
+        marker = self.missing_values
+        marked = np.isscalar(marker) and marker == marker
+        if _frames.is_frame(X):
+            return _frames.blanked(X, marker) if marked else X
+        floats = [np.float64, np.float32, np.float16]
+        finite = False if marked and np.isinf(marker) else "allow-nan"
+        table = validate_data(self, X, reset=reset, dtype=floats, ensure_all_finite=finite)
+        if marked:
+            table = table.copy() if self.copy or reset or not table.flags.writeable else table
+            table[table == marker] = np.nan
+        return table
+
+    def _in_order(self, frame: Any) -> Any:
+        """Exactly the columns of `fit`, in their order, since later steps go by position."""
+        if self.imputer_.columns is None:
+            return frame
+        names = [column.name for column in self.imputer_.columns]
+        return _frames.select(_frames.wrap(frame), names, "X").to_native()
+
+    def _used(self) -> np.ndarray:
+        """For each column of the input, whether it is filled rather than passed through."""
+        if self.imputer_.columns is None:
+            return np.ones(self.n_features_in_, bool)
+        return np.array([column.role != "passed" for column in self.imputer_.columns])
+
+    def _kept(self) -> np.ndarray:
+        """For each column that the imputer returns, whether `transform` does."""
+        used = self._used()
+        kept = np.ones(len(used) + used.sum() * self.imputer_._options.add_indicator, bool)
+        if not self.keep_empty_features:
+            kept[used.nonzero()[0]] = ~self.imputer_._state().empty.cpu().numpy()
+        return kept
