@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from shell import shell  # noqa: F401
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 

@@ -30,7 +30,8 @@ class Encoding(NamedTuple):
 
     def evidence(self, x: Tensor) -> Tensor:
         """True at the cells that are present, not wild, and not an unseen category."""
-        usable = (x >= self.fences[0]) & (x <= self.fences[1])
+        low, high = self.fences.to(x.dtype)
+        usable = (x >= low) & (x <= high)
         if len(self.categorical):
             seen = (x[:, self.categorical, None] == self.level[self.slots]).any(2)
             usable = usable.index_copy(1, self.categorical, seen)
@@ -42,13 +43,12 @@ class Encoding(NamedTuple):
 
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """(z, observed) for the rows of x."""
-        observed, live = self.observed(x), self.scale > 0
-        raw = self._spread(x.double())
+        usable, inert = self._spread(self.evidence(x)), self.scale == 0
+        z = self._spread(x).to(torch.float64, copy=True)
         if len(self.categorical):
-            raw = torch.where(self.level.isnan(), raw, raw == self.level)
-        centred = torch.where(observed & live, raw, self.offset) - self.offset
-        z = centred / torch.where(live, self.scale, 1.0)
-        return z.clamp(-FARTHEST, FARTHEST), observed
+            z = torch.where(self.level.isnan(), z, z == self.level)
+        z = z.sub_(self.offset).div_(self.scale + inert).nan_to_num_().mul_(usable & ~inert)
+        return z.clamp_(-FARTHEST, FARTHEST), usable | inert
 
     def choose(self, z: Tensor) -> Tensor:
         """The feature that answers for each cell: for a category, its likeliest indicator."""
@@ -74,14 +74,15 @@ class Encoding(NamedTuple):
 def find_fences(sample: Tensor) -> Tensor:
     """Limits past which a cell is wild, from the central 98% of each column; (2, columns).
 
-    A column with under ten values, or with a constant centre, has nothing to judge by.
+    A constant centre is judged by its size. Under ten values, or a centre of zeros, say nothing.
     """
     ordered = sample.double().sort(0).values  # NaN sorts last
     count = (~sample.isnan()).sum(0, keepdim=True)
     trim = (count // 100).clamp_min(1)
     low = ordered.gather(0, trim.clamp_max(len(sample) - 1))
     high = ordered.gather(0, (count - 1 - trim).clamp_min(0))
-    reach = torch.where((count >= 10) & (high > low), WILD * (high - low), torch.inf)
+    reach = torch.where(high > low, WILD * (high - low), WILD**4 * low.abs())
+    reach = reach.where((count >= 10) & (reach > 0), torch.inf)
     return torch.cat([low.nan_to_num() - reach, high.nan_to_num() + reach])
 
 
@@ -89,7 +90,8 @@ def fit_encoding(
     x: Tensor, categorical: Sequence[int], fences: Tensor, standardize: bool
 ) -> Encoding:
     """Learn the categories and the scales of x's columns."""
-    empty = x.isnan().all(0)
+    offset, scale, counts = moments(tame(x, fences))
+    empty = counts == 0
     levels = {j: _categories(x, j) for j in sorted(set(categorical)) if not empty[j]}
     positions = torch.tensor(list(levels), dtype=torch.long, device=x.device)
     widths = torch.ones_like(empty, dtype=torch.long)
@@ -103,7 +105,6 @@ def fit_encoding(
     steps = torch.arange(int(widths.max()), device=x.device)
     slots = first[positions, None] + torch.minimum(steps, widths[positions, None] - 1)
 
-    offset, scale = _moments(x.double().where((x >= fences[0]) & (x <= fences[1]), torch.nan))
     if not standardize:
         # One power of two for all columns changes no result, and keeps any unit in range.
         size = torch.maximum(offset.abs(), scale).index_fill(0, positions, 1.0).max()
@@ -146,14 +147,26 @@ def extremes(x: Tensor) -> Tensor:
     return ends.double().nan_to_num(posinf=0.0, neginf=0.0)
 
 
-def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's mean and deviation, without overflow, and exact for a constant column."""
+def any_in_row(flags: Tensor) -> Tensor:
+    """flags.any(1), in a form that torch vectorizes."""
+    return flags.contiguous().view(torch.uint8).amax(1) > 0
+
+
+def tame(x: Tensor, fences: Tensor) -> Tensor:
+    """x with gaps in place of its wild cells."""
+    low, high = fences.to(x.dtype)
+    return x.masked_fill((x < low) | (x > high), torch.nan) if fences.isfinite().any() else x
+
+
+def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each column's mean, deviation and count: without overflow, and exact for a constant."""
+    counts = len(x) - x.isnan().sum(0, dtype=torch.int32)
     low, high = extremes(x)
     unit = _power_of_two(torch.maximum(low.abs(), high.abs()))
-    shifted = (x / unit).sub_(low / unit)
-    mean = shifted.nanmean(0).nan_to_num()
-    deviation = shifted.sub_(mean).square_().nanmean(0).nan_to_num().sqrt()
-    return (mean + low / unit) * unit, deviation * unit
+    shifted = x.to(torch.float64, copy=True).div_(unit).sub_(low / unit)
+    mean = shifted.nansum(0) / counts.clamp_min(1)
+    variance = shifted.sub_(mean).square_().nansum(0) / counts.clamp_min(1)
+    return (mean + low / unit) * unit, variance.sqrt() * unit, counts
 
 
 def _power_of_two(size: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._options import Options
 from .chunks import Work, run_chunks
-from .encoding import Encoding
+from .encoding import Encoding, any_in_row
 from .local import Rows
 from .reference import Reference
 from .stages import Stages
@@ -70,7 +70,7 @@ class Filler(NamedTuple):
             overall = reference.mean.expand_as(rows.z)
         if self.options.method == "auto":
             estimates = torch.cat([estimates, overall[:, None]], 1)
-        estimates = torch.where(fallback[:, None, None], reference.mean, estimates)
+        estimates = torch.where(fallback[:, None, None], reference.average, estimates)
         return Guess(estimates, variance, alpha, fallback)
 
     def blend(self, estimates: Tensor) -> Tensor:
@@ -105,7 +105,8 @@ class Filler(NamedTuple):
             alpha = alpha * encoding.scale.max().square()
         alpha = alpha.where(missing & (alpha > 0) & ~guess.fallback[:, None], torch.nan)
         found = rows.neighbors[:, : self.n_neighbors]
-        neighbors = self.reference.rows[found].where((found >= 0) & ~guess.fallback[:, None], -1)
+        unused = guess.fallback | rows.observed.all(1)
+        neighbors = self.reference.rows[found].where((found >= 0) & ~unused[:, None], -1)
         lone = guess.fallback & ~rows.observed.all(1)  # a constant column needs no neighbours
         fallback = lone | missing.all(1) | (missing & encoding.empty).any(1)
         return Filled(self.answer(x, z), std.to(x.dtype), alpha, neighbors, fallback)
@@ -162,7 +163,7 @@ class Filler(NamedTuple):
 
 
 def _count_gaps(x: Tensor, encoding: Encoding) -> Tensor:
-    return (~encoding.observed(x)).sum(1, dtype=torch.int32).clamp_min(1) * x.isnan().any(1)
+    return (~encoding.observed(x)).sum(1, dtype=torch.int32).clamp_min(1) * any_in_row(x.isnan())
 
 
 def fill(x: Tensor, filler: Filler) -> Tensor:

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from .._options import Options
-from .encoding import Encoding, extremes, find_fences, fit_encoding
+from .encoding import Encoding, any_in_row, extremes, find_fences, fit_encoding, moments, tame
 from .fill import DEFAULT_NEIGHBORS, Filler
 from .gaussian import Learner
 from .reference import Reference
+from .ridge import ROUNDING
 from .seeded import some_rows
 from .stages import Stages
 from .validation import Trial, calibrate, learn_blend, learn_relevance
 
+FENCE_ROWS = 4096
 WIDEST_GAUSSIAN = 256  # features; a wider table never forms a features × features matrix
 PASS_BUDGET = 2**14  # rows refreshed in all, though every table gets one pass
 MOST_PASSES = 4
@@ -37,21 +39,22 @@ def fit(
     rows = some_rows(len(x), options.max_reference, x.device)
     x = x if len(rows) == len(x) else x[rows]
     filler = Filler(_encode(x, rows, categorical, options), options, stages)
-    encoding, complete = filler.reference.encoding, filler.reference.known.all(1)
-    count, scarce = int(complete.sum()), None
-    wild = ~x.isnan() & ~encoding.evidence(x)
+    encoding = filler.reference.encoding
+    problems = Problems(_positions(encoding.empty), [], None)
     if options.method == "auto":
-        reference = _refine(x.masked_fill(wild, torch.nan), filler, std)
-    elif count >= min(options.n_neighbors or DEFAULT_NEIGHBORS[options.method], len(x)):
-        reference = _publish(x, filler, complete, std)
+        tamed = tame(x, encoding.fences)
+        problems = problems._replace(wild=_positions((tamed.isnan() ^ x.isnan()).any(0)))
+        reference = _refine(tamed, filler, std)
     else:
-        _, whole = _prefill(Trial.of(x, filler), filler)
-        whole = whole._replace(precision=whole.precision.new_empty(0))
-        everyone = torch.ones_like(complete)
-        reference, scarce = _publish(x, filler._replace(reference=whole), everyone, std), count
+        complete = ~any_in_row(x.isnan() & ~encoding.empty)
+        if complete.sum() < filler.n_neighbors:
+            problems = problems._replace(complete=int(complete.sum()))
+            filler = filler.having(donors=_prefill(Trial.of(x, filler), filler)[1].donors)
+            complete = torch.ones_like(complete)
+        reference = _publish(x, filler, complete, std)
     if reference.known.all():
         reference = reference._replace(known=reference.known.new_empty(0))
-    return reference, Problems(_positions(encoding.empty), _positions(wild.any(0)), scarce)
+    return reference, problems
 
 
 def _refine(x: Tensor, filler: Filler, std: bool) -> Reference:
@@ -155,13 +158,14 @@ def _encode(x: Tensor, rows: Tensor, categorical: Sequence[int], options: Option
     """A reference that has learnt nothing yet, with 0 at its donors' gaps."""
     fences = x.new_tensor([[-torch.inf], [torch.inf]], dtype=torch.float64).repeat(1, x.shape[1])
     if options.method == "auto":
-        fences = find_fences(x[some_rows(len(x), 8192, x.device)])
+        fences = find_fences(x[some_rows(len(x), FENCE_ROWS, x.device)])
+        fences[0, list(categorical)], fences[1, list(categorical)] = -torch.inf, torch.inf
     encoding = fit_encoding(x, categorical, fences, options.standardize)
     z, known = encoding.encode(x)
-    counts = known.sum(0).clamp_min(1)
-    mean = z.sum(0) / counts
-    variance = (z - mean).mul_(known).square_().sum(0) / counts
-    variance = variance.where(variance > 1e-24, 1.0)
+    mean, variance = torch.zeros_like(encoding.scale), torch.ones_like(encoding.scale)
+    if len(encoding.categorical) or not options.standardize:
+        mean, deviation, _ = moments(z.where(known, torch.nan))
+        variance = deviation.square().where(deviation.square() > ROUNDING, 1.0)
     estimates = 4 if options.method == "auto" else 1
     return Reference(
         encoding=encoding,
@@ -170,6 +174,7 @@ def _encode(x: Tensor, rows: Tensor, categorical: Sequence[int], options: Option
         rows=rows,
         bounds=_bounds(x, encoding, options),
         alphas=_alphas(encoding, options),
+        average=mean,
         mean=mean,
         precision=z.new_empty(0),
         relevance=z.new_empty(0),
@@ -191,7 +196,7 @@ def _bounds(x: Tensor, encoding: Encoding, options: Options) -> Tensor:
             if bound is not None:
                 bounds[side] = bounds.new_tensor(bound)
     elif options.bounds == "observed" or options.bounds == options.method == "auto":
-        bounds = extremes(x.where(encoding.evidence(x), torch.nan))
+        bounds = extremes(tame(x, encoding.fences))
     bounds[:, encoding.categorical] = unbounded
     return bounds
 

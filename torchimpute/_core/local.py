@@ -9,10 +9,9 @@ from .._options import Options
 from .gaps import Gaps
 from .neighbors import gather
 from .reference import Reference
-from .ridge import TINY, Solver, pseudo_inverse, ridge, solve
+from .ridge import ROUNDING, TINY, Solver, pseudo_inverse, ridge, solve
 
 MARGIN = 1.001  # puts the edge just past the last neighbour, for when all are equally far
-FLAT = 1e-20  # of their squared distance: neighbours that scatter less are one point
 SHARPNESS = 8.0  # how fast a neighbour's vote falls with its distance, in mean distances
 DOUBT = 0.05  # the votes that it takes to apply half of the neighbours' mean residual
 
@@ -127,15 +126,12 @@ def _centre(rows: Rows, near: Neighborhood) -> tuple[Tensor, Tensor, Tensor, Ten
     The last neighbour only marks the edge. Where there is none, the edge is twice as far out.
     """
     farthest = (near.distances * near.present).amax(1, keepdim=True)
-    edge = torch.where(near.present[:, -1:], MARGIN * farthest, 2 * farthest) + TINY
+    edge = torch.where(near.present[:, -1:], MARGIN * farthest, 2 * farthest) + ROUNDING
     tent = (1 - near.distances / edge) * near.present
     shares = _normalize(torch.nn.functional.pad(tent[:, :-1], (0, 1)))
     design = near.differences * rows.weights.sqrt()[:, None]
     centre, level = shares[:, None] @ design, shares[:, None] @ near.targets
-    design = design - centre
-    scatter = (shares[:, None] @ design.square()).sum(2, keepdim=True)
-    design = design * (scatter > FLAT * centre.square().sum(2, keepdim=True))
-    return shares, design, near.targets - level, -centre, level
+    return shares, design - centre, near.targets - level, -centre, level
 
 
 def _weighted_ridge(
@@ -168,7 +164,7 @@ def _consult(
         spans = spans @ gather(reference.relevance, near.gaps.index).sqrt().mT
     else:
         spans = spans.sum(2, keepdim=True)
-    spans = spans / (fit.shares[:, None] @ spans + TINY)
+    spans = spans / (fit.shares[:, None] @ spans + ROUNDING**0.5)
     shares = fit.shares[..., None] * near.present.sum(1)[:, None, None]
     taper = shares.clamp_max(1)  # a vote, like a weight, fades out at the edge
     if reference.known.numel():

@@ -21,7 +21,8 @@ class Reference(NamedTuple):
     rows: Tensor  # (donors,) each donor's row in the table that was fitted
     bounds: Tensor  # (2, columns) the range of the fills
     alphas: Tensor  # (penalties,) the values of λ that GCV chooses from
-    mean: Tensor  # (features,) of the Gaussian that pre-fills, and the fill of an empty row
+    average: Tensor  # (features,) of the observed cells: the fill of a row without neighbours
+    mean: Tensor  # (features,) of the Gaussian that pre-fills
     precision: Tensor  # (features, features) its inverse covariance
     relevance: Tensor  # (features, features) row j: how much each feature tells about feature j
     blend: Tensor  # (estimates, features) convex weights

@@ -15,6 +15,8 @@ from .resolvent import resolve
 INFLATION = 1.4  # on the degrees of freedom: tames GCV's habit of under-smoothing at small K
 LEAST_ALPHA = 1e-13  # of the Gram matrix's trace; below it, λ is lost in rounding
 LEAST_RESIDUAL = 1e-13  # of ‖B‖², likewise
+ROUNDING = 1e-24  # a sum of squares in z below this is what rounding left of 0
+TILT = 1e-9  # on each further λ's score, so that where GCV is flat rounding does not choose
 TINY = 1e-100
 
 
@@ -53,6 +55,7 @@ def solve(problem: Problem) -> tuple[Tensor, Tensor]:
         weights = torch.softmax(-count / 2 * ((rss + TINY) / free.square()).log(), 1)
     else:
         score = rss.sum(2, keepdim=True) / (count - gram.shape[1] + unused).square()
+        score = score * (1 + TILT * (torch.ones_like(score).cumsum(1) - 1))
         weights = torch.zeros_like(score).scatter_(1, score.argmin(1, keepdim=True), 1.0)
     return path.mix(weights), (weights * alphas.log()).sum(1).exp().expand(-1, right.shape[2])
 
@@ -76,7 +79,7 @@ def ridge(
     dual = design.shape[1] <= design.shape[2]
     gram = design @ design.mT if dual else design.mT @ design
     trace = gram.diagonal(dim1=1, dim2=2).sum(1, keepdim=True)
-    trace = trace.where(trace > TINY, 1.0)
+    trace = trace.where(trace > ROUNDING, 1.0)
     alphas = trace * alphas if relative else torch.maximum(alphas, LEAST_ALPHA * trace)
     right = targets if dual else design.mT @ targets
     x, alpha = solver(Problem(gram, right, targets.square().sum(1), alphas, count, dual, soft))
@@ -93,7 +96,8 @@ def pseudo_inverse(design: Tensor) -> Tensor:
     """
     if design.shape[1] < design.shape[2]:
         return pseudo_inverse(design.mT).mT
-    x = design.mT / design.square().sum((1, 2), keepdim=True).clamp_min(TINY)
+    trace = design.square().sum((1, 2), keepdim=True)
+    x = design.mT / trace.where(trace > ROUNDING, torch.inf)
     for _ in range(50):
         x = torch.baddbmm(x, x @ design, x, beta=2, alpha=-1)
     return x @ design @ x

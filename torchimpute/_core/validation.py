@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .fill import Filler, Guess
 from .resolvent import inverse
-from .ridge import TINY
+from .ridge import ROUNDING, TINY
 from .seeded import some_rows, uniform
 
 HIDDEN_SHARE = 0.1
@@ -74,7 +74,7 @@ def learn_relevance(trial: Trial, filler: Filler) -> Tensor:
     x = trial.x[some_rows(len(trial.x), RELEVANCE_ROWS, trial.x.device)]
     for _, (summed, counted) in filler.over(work, x):
         slopes, pairs = slopes + summed, pairs + counted
-    squares = (slopes / pairs.clamp_min(1)).square() + TINY
+    squares = (slopes / pairs.clamp_min(1)).square() + 1e-12  # a lesser slope is rounding
     return squares / squares.mean(1, keepdim=True) + LEAST_RELEVANCE
 
 
@@ -92,7 +92,7 @@ def learn_blend(trial: Trial, guess: Guess, filler: Filler) -> Tensor:
         own = ends.diff(dim=0, prepend=torch.zeros_like(ends[:1]))
     counts = counts[encoding.first, None, None]
     squares = own.diagonal(dim1=1, dim2=2)[..., None]
-    pooled = (counts * own / (squares.mean(1, keepdim=True) + TINY)).sum(0)
+    pooled = (counts * own / (squares.mean(1, keepdim=True) + ROUNDING)).sum(0)
     pooled = pooled + torch.diag(pooled.diag() * 3 / counts.sum().clamp_min(1) + 1e-9)
     best = squares.amin(1, keepdim=True) / counts.clamp_min(1) + 1e-30
     weights = _least_on_simplex(own + PRIOR_CELLS * best * pooled / pooled.diag().min())

@@ -125,25 +125,24 @@ def lowest(typing: Any, a: Any) -> Any:
     return _typed(emit, a, result=a.scalar)
 
 
-def _on_bits(emit: Emit) -> Any:
+def _on_bits(emit: Emit, result: Any) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         return emit(builder, args[0])
 
-    return intrinsic(lambda typing, bits: (types.int64(types.uint64), generate))
+    return intrinsic(lambda typing, bits: (result(types.uint64), generate))
 
 
-count_bits = _on_bits(lambda builder, bits: builder.ctpop(bits))
-lowest_bit = _on_bits(lambda builder, bits: builder.cttz(bits, ir.IntType(1)(1)))
+count_bits = _on_bits(lambda builder, bits: builder.ctpop(bits), types.int64)
+lowest_bit = _on_bits(lambda builder, bits: builder.cttz(bits, ir.IntType(1)(1)), types.uint64)
 
 
 @intrinsic
-def prefetch(typing: Any, array: Any) -> Any:
-    """Start loading the first 16 KiB of a contiguous array into the cache."""
+def prefetch(typing: Any, array: Any, count: Any) -> Any:
+    """Start loading the first `count` bytes of a contiguous array into the cache."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         source, word = context.make_array(array)(context, builder, args[0]), ir.IntType(32)
-        size, most = builder.mul(source.nitems, source.itemsize), cgutils.intp_t(2**14)
-        size = builder.select(builder.icmp_signed("<", size, most), size, most)
+        size = args[1]
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         with cgutils.for_range_slice(builder, size.type(0), size, size.type(64)) as (offset, _):
@@ -151,7 +150,7 @@ def prefetch(typing: Any, array: Any) -> Any:
             builder.call(function, [line, word(0), word(2), word(1)])
         return context.get_dummy_value()
 
-    return types.none(array), generate
+    return types.none(array, types.intp), generate
 
 
 def _define(instruction: str, *operators: Any) -> None:

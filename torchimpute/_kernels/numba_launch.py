@@ -25,21 +25,12 @@ def kernel(function: Callable[..., Any]) -> Any:
     return compiled
 
 
-def builder(function: Callable[..., Any]) -> Any:
-    """A part of a kernel that allocates."""
-    return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_PRIVATE = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_STEP = {**_PRIVATE, "_nrt": False, "fastmath": {"reassoc", "contract"}}
 
-
-def step(function: Callable[..., Any]) -> Any:
-    """A part of a kernel. It cannot allocate, so that it need not count references to arrays."""
-    return numba.njit(
-        function,
-        _nrt=False,
-        error_model="numpy",
-        fastmath={"reassoc", "contract"},
-        no_cpython_wrapper=True,
-        no_cfunc_wrapper=True,
-    )
+builder = numba.njit(**_PRIVATE)  # a part of a kernel that allocates
+step = numba.njit(**_STEP)  # one that does not, and so need not count references to its arrays
+inlined = numba.njit(**_STEP, forceinline=True)  # a step that is too short to be worth a call
 
 
 def array(tensor: Tensor) -> np.ndarray:

@@ -12,9 +12,9 @@ from numpy import ndarray
 from torch import Tensor
 
 from .._core.chunks import memory_limit
-from .._core.local import DOUBT, FLAT, MARGIN, SHARPNESS, Local, Rows
+from .._core.local import DOUBT, MARGIN, SHARPNESS, Local, Rows
 from .._core.reference import Reference
-from .._core.ridge import TINY
+from .._core.ridge import ROUNDING, TINY
 from .._options import Options
 from .numba_lanes import if_less, larger, like, numbers, prefetch, smaller, sqrt
 from .numba_launch import array, builder, kernel, launch, step
@@ -74,8 +74,8 @@ def _run(rows: Rows, reference: Reference, options: Options, slopes: int) -> tup
         options.method
     ]
     table = np.zeros((count, 5 if method == AUTO else 3, width))
-    own = (array(rows.z), array(rows.observed), array(rows.weights), array(rows.neighbors), table)
-    shared = (
+    z, observed, weights, neighbors = map(array, rows[:4])
+    learnt = (
         array(reference.donors),
         array(reference.known).reshape(-1, width),
         array(reference.relevance).reshape(-1, width),
@@ -84,9 +84,9 @@ def _run(rows: Rows, reference: Reference, options: Options, slopes: int) -> tup
         options.alpha == "gcv",
     )
 
-    def task(part: slice) -> ndarray:
+    def task(at: slice) -> ndarray:
         summed = np.zeros((slopes, slopes))
-        _estimate(Job(*(values[part] for values in own), summed, *shared))
+        _estimate(Job(z[at], observed[at], weights[at], neighbors[at], table[at], summed, *learnt))
         return summed
 
     n = min(k, width)
@@ -168,7 +168,8 @@ def _gather(job: Job, near: Near, start: int, inputs: int, targets: int) -> None
                 relevance = job.relevance[gaps[t], features[i]] if real else 0.0
                 numbers(near.relevance)[t, i, lane] = relevance
         for n in range(k):
-            prefetch(job.donors[max(0, job.neighbors[min(row + 1, len(job.z) - 1), n])])
+            following = job.neighbors[min(row + 1, len(job.z) - 1), n]
+            prefetch(job.donors[following], 8 * min(width, 64))
             index = np.uint64(max(0, job.neighbors[row, n]))
             numbers(near.present)[n, lane] = job.neighbors[row, n] >= 0
             for i in range(own):
@@ -232,7 +233,7 @@ def _weigh(job: Job, near: Near, inputs: int, targets: int) -> None:
     farthest = like(shares[0], 0.0)
     for n in range(edge + 1):
         farthest = larger(farthest, shares[n] * present[n])
-    closeness = 1.0 / (farthest * if_less(0.0, present[edge], MARGIN, 2.0) + TINY)
+    closeness = 1.0 / (farthest * if_less(0.0, present[edge], MARGIN, 2.0) + ROUNDING)
     for n in range(edge + 1):
         shares[n] = (1.0 - shares[n] * closeness) * present[n] * (n < edge)
     _normalize(shares)
@@ -240,7 +241,6 @@ def _weigh(job: Job, near: Near, inputs: int, targets: int) -> None:
     for n in range(edge):
         near.roots[n] = sqrt(shares[n] * effective + TINY)
 
-    scatter = distance = like(effective, 0.0)
     for i in range(inputs):
         column, scale, point = near.design[i], sqrt(near.weights[i]), near.point[i]
         for n in range(edge):
@@ -250,12 +250,6 @@ def _weigh(job: Job, near: Near, inputs: int, targets: int) -> None:
         centre = dot(shares, column)
         for n in range(edge + 1):
             column[n] = (column[n] - centre) * scale
-            scatter += shares[n] * column[n] * column[n]
-        distance += column[edge] * column[edge]
-    varies = if_less(FLAT * distance, scatter, 1.0, 0.0)
-    for i in range(inputs):
-        for n in range(edge + 1):
-            near.design[i, n] *= varies
     if len(job.relevance):
         for t in range(targets):
             for i in range(inputs):
@@ -322,7 +316,7 @@ def _consult(job: Job, near: Near, system: System, targets: int) -> None:
     edge, count = len(near.present) - 1, _sum(near.present)
     for t in range(targets):
         spans, level = near.spans[t], near.results[0, t]
-        closeness = 1.0 / (dot(near.shares[:edge], spans) + TINY)
+        closeness = 1.0 / (dot(near.shares[:edge], spans) + ROUNDING**0.5)
         votes = residuals = values = tapers = squares = like(level, 0.0)
         for n in range(edge):
             taper = smaller(near.shares[n] * count, 1.0) * near.known[t, n]

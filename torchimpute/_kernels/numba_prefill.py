@@ -5,7 +5,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from .numba_launch import array, kernel, launch, step
+from .numba_launch import array, inlined, kernel, launch
 
 
 def condition(
@@ -57,7 +57,7 @@ def _condition(
                 summed[gaps[j], gaps[i]] += covariance * (j < i)
 
 
-@step
+@inlined
 def _dot(a: ndarray, b: ndarray, start: int, end: int) -> float:
     total = 0.0
     for i in range(np.uint64(start), np.uint64(end)):

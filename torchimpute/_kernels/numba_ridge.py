@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from .._core.ridge import INFLATION, LEAST_ALPHA, LEAST_RESIDUAL, TINY
+from .._core.ridge import INFLATION, LEAST_ALPHA, LEAST_RESIDUAL, ROUNDING, TILT, TINY
 from .numba_lanes import copysign, if_less, lanes, larger, like, log, smaller, sqrt
-from .numba_launch import builder, step
+from .numba_launch import builder, inlined, step
 
 WIDTH = 8  # lanes
 
@@ -55,7 +55,7 @@ def new_system(n: int, targets: int, penalties: int) -> System:
     )
 
 
-@step
+@inlined
 def exp(x: Lanes) -> Lanes:
     """eˣ for |x| ≤ 250, to twelve digits: Taylor's series for x / 1024, squared ten times."""
     x, power = x * (1 / 1024), like(x, 1.0)
@@ -98,7 +98,7 @@ def solve(
     trace = like(effective, 0.0)
     for i in range(n):
         trace += system.gram[i, i]
-    trace = if_less(TINY, trace, trace, 1.0)
+    trace = if_less(ROUNDING, trace, trace, 1.0)
     for a, alpha in enumerate(alphas):
         system.alphas[a] = trace * alpha if relative else larger(alpha, LEAST_ALPHA * trace)
     _tridiagonalize(system, n)
@@ -159,7 +159,7 @@ def _choose(system: System, n: int, targets: int, effective: Lanes, dual: bool) 
     best, chosen = like(effective, np.inf), system.alphas[0]
     for a in range(penalties):
         free = effective - n + unused[a]
-        score = summed[a] / (free * free)
+        score = summed[a] / (free * free) * (1 + TILT * a)
         best, chosen = smaller(score, best), if_less(score, best, system.alphas[a], chosen)
     system.alphas[0] = chosen
     _factor(system, n, 1)
@@ -235,8 +235,7 @@ def _path(system: System, n: int, penalties: int, target: int, dual: bool) -> No
             x[i + 1, a] = value = right[i + 1] - ratios[i, a] * value
         x[n - 1, a] = value = value * system.inverses[n - 1, a]
         fit, norm = value * right[n - 1], value * value
-        for back in range(n - 1):
-            i = np.uint64(n - 2 - back)
+        for i in range(n - 2, -1, -1):
             x[i, a] = value = x[i, a] * system.inverses[i, a] - ratios[i, a] * value
             fit, norm = fit + value * right[i], norm + value * value
         alpha = system.alphas[a]
@@ -244,14 +243,14 @@ def _path(system: System, n: int, penalties: int, target: int, dual: bool) -> No
         system.scores[1, a] = alpha * alpha * norm if dual else primal
 
 
-@step
+@inlined
 def _reflect(c: ndarray, v: ndarray) -> None:
     size = dot(c, v)
     for i in range(len(c)):
         c[i] -= size * v[i]
 
 
-@step
+@inlined
 def dot(a: ndarray, b: ndarray) -> Lanes:
     total = like(a[0], 0.0)
     for i in range(len(a)):

@@ -5,7 +5,7 @@ passes goes into a pool, which is thinned when it fills. The screen allows for i
 and the survivors are ranked in float64, so the result is exact.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ from .numba_lanes import (
     prefetch,
     smaller,
 )
-from .numba_launch import array, kernel, launch, step
+from .numba_launch import array, inlined, kernel, launch, step
 from .numba_tree import FAN, LEAF, Tree, tree_of
 
 BLOCK = 64  # rows that screen a leaf while it is in cache; one bit each in a mask
@@ -33,11 +33,14 @@ SEED_BRANCHES = 4
 ONE = np.uint64(1)
 UNBOUNDED = 3e38  # below the infinite distance to an unused box
 
+Bits = Any  # unsigned, so that Numba neither mixes it with floats nor checks it for a minus sign
+
 TERM = np.dtype([("feature", np.uint32), ("scale", np.float32), ("scaled", np.float32)])
 STATE = np.dtype(
     [
         ("row", np.uint64),
         ("terms", np.uint64),  # how many features have weight
+        ("head", np.uint64),  # how many of them come first
         ("wanted", np.uint64),
         ("pooled", np.uint64),
         ("latest", np.int64),  # only a donor with a lower index can still enter
@@ -68,7 +71,7 @@ class Block(NamedTuple):
     members: ndarray  # (BLOCK, pool) the donors that they belong to
     guide: ndarray  # (SEED_BRANCHES + ⌈branches / FAN⌉, FAN) distances to the means of boxes
     visitors: ndarray  # (FAN,) for each leaf of a branch, a bit for each row that needs it
-    spare: ndarray  # (1, LEAF) one leaf's distances
+    totals: ndarray  # (BLOCK, LEAF) the distances to one leaf
     keys: ndarray  # (pool,) exact distance and index
 
 
@@ -105,7 +108,7 @@ def _search(job: Job, tree: Tree) -> None:
         np.empty((size, pool), np.uint32),
         np.empty((SEED_BRANCHES + len(tree.branch_boxes), FAN), np.float32),
         np.empty(FAN, np.uint64),
-        np.empty((1, LEAF), np.float32),
+        np.empty((size, LEAF), np.float32),
         np.empty(pool, np.int64),
     )
     chosen = np.empty(SEED_BRANCHES, np.int64)
@@ -133,7 +136,7 @@ def _begin(job: Job, tree: Tree, block: Block, row: int, slot: int) -> None:
         size, even = size + term.scaled * term.scaled, even & ((scale == 0) | (scale == 1))
     state.row, state.terms, state.wanted, state.even, state.pooled = row, terms, gaps, even, 0
     state.latest, state.limit = len(job.donors), UNBOUNDED if gaps else -1.0
-    state.slack = 1e-6 * np.sqrt(size)
+    state.head, state.slack = min(terms, HEAD), 1e-6 * np.sqrt(size)
     if terms > HEAD:
         _lead(block.terms[slot, :terms])
 
@@ -166,11 +169,11 @@ def _seed(job: Job, tree: Tree, block: Block, slot: int, chosen: ndarray) -> Non
     for _ in range(min(2 + 3 * k // LEAF, (branches - 1) * FAN)):
         least = _take_least(block.guide[:branches])
         block.seeded[chosen[least // FAN], slot] |= 1 << least % FAN
-        _screen(job, tree, block, slot, chosen[least // FAN] * FAN + least % FAN)
+        _screen(job, tree, block, ONE << np.uint64(slot), chosen[least // FAN] * FAN + least % FAN)
     _thin(block, slot, k)
 
 
-@step
+@inlined
 def _take_least(distances: ndarray) -> int:
     """The flat position of the least distance, which then becomes infinite."""
     groups = lanes(distances, FAN)
@@ -182,10 +185,10 @@ def _take_least(distances: ndarray) -> int:
         group += 1
     lane = lowest_bit(at_most(groups[group], value))
     distances[group, lane] = np.inf
-    return group * FAN + lane
+    return group * FAN + np.int64(lane)
 
 
-@step
+@inlined
 def _to_means(boxes: ndarray, terms: ndarray) -> ndarray:
     total = if_less(boxes[0, 1], boxes[0, 0], np.inf, 0.0)
     for term in terms:
@@ -194,7 +197,7 @@ def _to_means(boxes: ndarray, terms: ndarray) -> ndarray:
     return total
 
 
-@step
+@inlined
 def _bound(boxes: ndarray, terms: ndarray) -> ndarray:
     """The screened distances to FAN boxes."""
     total = if_less(boxes[0, 1], boxes[0, 0], np.inf, 0.0)
@@ -218,40 +221,46 @@ def _sweep(job: Job, tree: Tree, block: Block, count: int, branch: int) -> None:
             for leaf in range(FAN):
                 block.visitors[leaf] |= (near >> np.uint64(leaf) & ONE) << np.uint64(slot)
     for leaf in range(FAN):
-        if leaf + 1 < FAN and block.visitors[leaf + 1]:
-            prefetch(tree.leaves[branch * FAN + leaf + 1])
-        slots = block.visitors[leaf]
-        while slots:
-            _screen(job, tree, block, lowest_bit(slots), branch * FAN + leaf)
-            slots &= slots - ONE
+        if block.visitors[leaf]:
+            _screen(job, tree, block, block.visitors[leaf], branch * FAN + leaf)
 
 
-@step
-def _screen(job: Job, tree: Tree, block: Block, slot: int, leaf: int) -> None:
-    """Pool the donors of a leaf that may be among a row's nearest."""
-    slot, leaf = np.uint64(slot), np.uint64(leaf)
-    state, terms, values = block.state[slot], block.terms[slot], lanes(tree.leaves, LEAF)[leaf]
-    if tree.earliest[leaf] >= state.latest:
-        return
-    total, done = like(values[0], 0.0), np.uint64(0)
-    if state.terms > HEAD:
-        total, done = _add(total, values, terms, done, np.uint64(HEAD), state.even), np.uint64(HEAD)
-        if lowest(total) > state.limit:
-            return
-    total = _add(total, values, terms, done, state.terms, state.even)
-    if lowest(total) > state.limit:
-        return
-    passed = at_most(total, state.limit)
-    lanes(block.spare, LEAF)[0] = total
-    offered = np.uint64(0)
+@inlined
+def _screen(job: Job, tree: Tree, block: Block, slots: Bits, leaf: int) -> None:
+    """Measure a leaf for the rows in `slots`: all by their first terms, and then the hopeful."""
+    values, totals = lanes(tree.leaves, LEAF)[leaf], lanes(block.totals, LEAF)
+    following, loaded = tree.leaves[min(leaf + 1, len(tree.leaves) - 1)], 0
+    hopeful, zero = np.uint64(0), np.uint64(0)
+    while slots:
+        slot = lowest_bit(slots)
+        state, slots = block.state[slot], slots & (slots - ONE)
+        prefetch(following[np.uint64(loaded)], 256)
+        loaded = min(loaded + 1, len(following) - 1)
+        total = _add(like(values[0], 0.0), values, block.terms[slot], zero, state.head, state.even)
+        totals[slot] = total
+        near = (lowest(total) <= state.limit) & (tree.earliest[leaf] < state.latest)
+        hopeful |= np.uint64(near) << slot
+    while hopeful:
+        slot = lowest_bit(hopeful)
+        state, hopeful = block.state[slot], hopeful & (hopeful - ONE)
+        total = _add(totals[slot], values, block.terms[slot], state.head, state.terms, state.even)
+        totals[slot], passed = total, at_most(total, state.limit)
+        if passed:
+            _pool(job, tree, block, slot, np.uint64(leaf), passed)
+
+
+@inlined
+def _pool(job: Job, tree: Tree, block: Block, slot: int, leaf: Bits, passed: Bits) -> None:
+    """Add to a row's pool those of the `passed` donors that have something to offer."""
+    state, offered = block.state[slot], np.uint64(0)
     for i in range(state.wanted):
         offered |= tree.offers[leaf, block.wanted[slot, i]]
     passed &= offered
     pooled, pool, members = state.pooled, block.distances[slot].flat, block.members[slot]
     while passed:
-        lane = np.uint64(lowest_bit(passed))
+        lane = lowest_bit(passed)
         donor = tree.order[leaf * np.uint64(LEAF) + lane]
-        pool[pooled], members[pooled] = block.spare[0, lane], donor
+        pool[pooled], members[pooled] = block.totals[slot, lane], donor
         pooled, passed = pooled + np.uint64(donor < state.latest), passed & (passed - ONE)
     state.pooled, k = pooled, job.found.shape[1]
     if pooled >= k + max(k, LEAF) // 2 + 8:
@@ -260,7 +269,7 @@ def _screen(job: Job, tree: Tree, block: Block, slot: int, leaf: int) -> None:
             _rank(job, block, slot)
 
 
-@step
+@inlined
 def _add(
     total: ndarray, values: ndarray, terms: ndarray, start: int, end: int, even: int
 ) -> ndarray:
@@ -313,7 +322,7 @@ def _rank(job: Job, block: Block, slot: int) -> None:
     keys, pooled = block.keys, np.int64(state.pooled)
     for i in range(pooled):
         keys[i] = members[i]
-        prefetch(job.donors[keys[i]])
+        prefetch(job.donors[keys[i]], 8 * min(len(z), 64))
     for i in range(pooled):
         donor, distance = job.donors[keys[i]], 0.0
         for j in range(len(z)):

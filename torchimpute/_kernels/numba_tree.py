@@ -11,7 +11,7 @@ from numpy import ndarray
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .numba_launch import array, kernel, step
+from .numba_launch import array, inlined, kernel, step
 
 LEAF = 64
 FAN = 16
@@ -147,6 +147,6 @@ def _pack(donors: ndarray, known: ndarray, tree: Tree) -> None:
             _include(branch_boxes[branch // FAN, j, :, branch % FAN], low, high, share)
 
 
-@step
+@inlined
 def _include(box: ndarray, low: float, high: float, mean: float) -> None:
     box[0], box[1], box[2] = min(box[0], low), max(box[1], high), box[2] + mean
