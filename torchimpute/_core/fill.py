@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._options import Options
 from .chunks import Work, run_chunks
-from .encoding import Encoding, any_in_row
+from .encoding import FARTHEST, Encoding, any_in_row
 from .local import Rows
 from .reference import Reference
 from .stages import Stages
@@ -114,7 +114,7 @@ class Filler(NamedTuple):
     def clip(self, z: Tensor) -> Tensor:
         encoding = self.reference.encoding
         ends = (self.reference.bounds[:, encoding.source] - encoding.offset) / encoding.scale
-        ends = ends.where(encoding.scale > 0, 0.0)
+        ends = ends.where(encoding.scale > 0, 0.0).clamp(-FARTHEST, FARTHEST)
         return z.clamp(ends[0], ends[1])
 
     def raw_variance(self, guess: Guess) -> Tensor:
@@ -150,9 +150,10 @@ class Filler(NamedTuple):
         self, work: Work, x: Tensor, *more: Tensor, cost: int = 1
     ) -> Iterator[tuple[Tensor, Sequence[Tensor]]]:
         """Run `work`, which takes `cost` times the memory of a fill, over x's incomplete rows."""
-        encoding = Encoding(*(tensor.to(x.device) for tensor in self.reference.encoding))
+        encoding, device = self.reference.encoding, self.reference.donors.device
+        if x.device != device:
+            encoding = Encoding(*(tensor.to(x.device) for tensor in encoding))
         gaps = torch.cat([_count_gaps(part, encoding) for part in x.split(self._block)])
-        device = self.reference.donors.device
         return run_chunks(
             work, (x, *more), gaps, lambda n: cost * self.row_bytes(n), self.options, device
         )
@@ -169,8 +170,9 @@ def _count_gaps(x: Tensor, encoding: Encoding) -> Tensor:
 def fill(x: Tensor, filler: Filler) -> Tensor:
     """A copy of x with every gap filled."""
     out = x.clone(memory_format=torch.contiguous_format)
-    for rows, (values,) in filler.over(filler.fill, x):
-        out[rows] = values
+    with torch.inference_mode():  # a small batch's time is mostly dispatch
+        for rows, (values,) in filler.over(filler.fill, x):
+            out[rows] = values
     return out
 
 

@@ -70,6 +70,7 @@ class Block(NamedTuple):
     distances: ndarray  # (BLOCK, pool / FAN, FAN) screened
     members: ndarray  # (BLOCK, pool) the donors that they belong to
     guide: ndarray  # (SEED_BRANCHES + ⌈branches / FAN⌉, FAN) distances to the means of boxes
+    chosen: ndarray  # (SEED_BRANCHES,) the branches whose means are nearest
     visitors: ndarray  # (FAN,) for each leaf of a branch, a bit for each row that needs it
     totals: ndarray  # (BLOCK, LEAF) the distances to one leaf
     keys: ndarray  # (pool,) exact distance and index
@@ -107,17 +108,17 @@ def _search(job: Job, tree: Tree) -> None:
         np.empty((size, pool // FAN, FAN), np.float32),
         np.empty((size, pool), np.uint32),
         np.empty((SEED_BRANCHES + len(tree.branch_boxes), FAN), np.float32),
+        np.empty(SEED_BRANCHES, np.int64),
         np.empty(FAN, np.uint64),
         np.empty((size, LEAF), np.float32),
         np.empty(pool, np.int64),
     )
-    chosen = np.empty(SEED_BRANCHES, np.int64)
     for start in range(0, rows, size):
         count = min(size, rows - start)
         block.seeded[:] = 0
         for slot in range(count):
             _begin(job, tree, block, start + slot, slot)
-            _seed(job, tree, block, slot, chosen)
+            _seed(job, tree, block, slot)
         for branch in range(len(tree.leaf_boxes)):
             _sweep(job, tree, block, count, branch)
         for slot in range(count):
@@ -155,37 +156,41 @@ def _lead(terms: ndarray) -> None:
 
 
 @step
-def _seed(job: Job, tree: Tree, block: Block, slot: int, chosen: ndarray) -> None:
+def _seed(job: Job, tree: Tree, block: Block, slot: int) -> None:
     """Screen the few leaves whose means are nearest, so that the sweep begins with a low limit."""
     terms, guide = block.terms[slot, : block.state[slot].terms], lanes(block.guide, FAN)
-    boxes, branches = lanes(tree.branch_boxes, FAN), min(SEED_BRANCHES, len(tree.leaf_boxes))
+    boxes, k = lanes(tree.branch_boxes, FAN), job.found.shape[1]
     for group in range(len(boxes)):
         lanes(block.bounds, FAN)[slot, group] = _bound(boxes[group], terms)
         guide[SEED_BRANCHES + group] = _to_means(boxes[group], terms)
-    for i in range(branches):
-        chosen[i] = _take_least(block.guide[SEED_BRANCHES:])
-        guide[i] = _to_means(lanes(tree.leaf_boxes, FAN)[chosen[i]], terms)
-    k = job.found.shape[1]
-    for _ in range(min(2 + 3 * k // LEAF, (branches - 1) * FAN)):
-        least = _take_least(block.guide[:branches])
-        block.seeded[chosen[least // FAN], slot] |= 1 << least % FAN
-        _screen(job, tree, block, ONE << np.uint64(slot), chosen[least // FAN] * FAN + least % FAN)
+    for i in range(SEED_BRANCHES):
+        block.chosen[i] = branch = _take_least(block.guide[SEED_BRANCHES:])
+        guide[i] = _to_means(lanes(tree.leaf_boxes, FAN)[branch], terms) + (
+            np.inf if branch < 0 else 0
+        )
+    for _ in range(2 + 3 * k // LEAF):
+        least = _take_least(block.guide[:SEED_BRANCHES])
+        if least >= 0:
+            branch, leaf = block.chosen[least // FAN], least % FAN
+            block.seeded[branch, slot] |= 1 << leaf
+            _screen(job, tree, block, ONE << np.uint64(slot), branch * FAN + leaf)
     _thin(block, slot, k)
 
 
 @inlined
-def _take_least(distances: ndarray) -> int:
-    """The flat position of the least distance, which then becomes infinite."""
+def _take_least(distances: ndarray) -> Any:
+    """The flat position of the least distance, which then becomes infinite; -1 if they all are."""
     groups = lanes(distances, FAN)
-    least = groups[0]
+    least = like(groups[0], UNBOUNDED)
     for group in range(len(groups)):
-        least = smaller(least, groups[group])
-    value, group = lowest(least), 0
-    while not at_most(groups[group], value):
-        group += 1
-    lane = lowest_bit(at_most(groups[group], value))
-    distances[group, lane] = np.inf
-    return group * FAN + np.int64(lane)
+        least = smaller(groups[group], least)
+    for group in range(len(groups)):
+        hits = at_most(groups[group], lowest(least))
+        if hits:
+            lane = np.int64(lowest_bit(hits))
+            distances[group, lane] = np.inf
+            return group * FAN + lane
+    return -1
 
 
 @inlined
