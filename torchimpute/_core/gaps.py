@@ -1,12 +1,13 @@
 """Each row's gaps side by side, so that rows with different gaps share one batched solve."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 
-class Gaps(NamedTuple):
+@dataclass(frozen=True)
+class Gaps:
     index: Tensor  # (rows, n_gaps) a row's unobserved features, then some others as padding
     real: Tensor  # (rows, n_gaps) False at the padding
     width: int

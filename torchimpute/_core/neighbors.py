@@ -4,6 +4,8 @@ The search has two steps. A matrix product gives the least distance in each smal
 donors, and the K nearest donors lie in the K groups with the least minima. Those few are then
 measured by direct differences. Both steps rank on (distance rounded to float32, index), so a tie
 goes to the lower index on every device, however the rows are batched.
+
+On the CPU, where asking which rows are settled costs nothing, a quicker shortlist is tried first.
 """
 
 import math
@@ -11,9 +13,13 @@ import math
 import torch
 from torch import Tensor
 
+from .shortlist import Shortlister
+
 SPARE_GROUPS = 2  # for minima that the product's rounding puts in the wrong order
 CACHED_PAIRS = 2**18  # a tile of distances that stays in a CPU's cache
+SCARCEST = 0.5  # the least share of qualified donors that a shortlist allows for
 BARRED = 2.0**200  # infinite in float32
+INFINITE = 0x7F800000  # the bits of float32's infinity
 
 
 def search(
@@ -25,6 +31,48 @@ def search(
     observed one of the row's `wanted` features. That keeps out donors with nothing but guesses
     to offer, and among them the row itself.
     """
+    longest = _shortlist_length(k, SCARCEST if known.numel() else 1.0)
+    shortlister = Shortlister.of(donors, len(z), longest, memory // 2)
+    if shortlister is None:
+        return _by_groups(z, weights, wanted, donors, known, k, memory)
+    step = max(1, min(256, memory // 2 // (longest * (10 * z.shape[1] + 80) + 2**12)))
+    blocks = zip(z.split(step), weights.split(step), wanted.split(step), strict=True)
+    found = torch.cat([_by_shortlist(*rows, donors, known, k, shortlister) for rows in blocks])
+    del shortlister
+    if len(rest := (found[:, -1] < 0).nonzero()[:, 0]):
+        found[rest] = _by_groups(z[rest], weights[rest], wanted[rest], donors, known, k, memory)
+    return found
+
+
+def _by_shortlist(
+    z: Tensor,
+    weights: Tensor,
+    wanted: Tensor,
+    donors: Tensor,
+    known: Tensor,
+    k: int,
+    shortlister: Shortlister,
+) -> Tensor:
+    """As `search`, with -1 last where a donor off the shortlist might be among the nearest."""
+    share = 1.0
+    if known.numel():  # of the donors that qualify, judged by a sample
+        sample = known[:: len(known) // 128 + 1].T.double()
+        share = float((wanted.double() @ sample).clamp_max_(1).mean(1).quantile(0.1))
+    candidates, floor = shortlister(z, weights, _shortlist_length(k, max(share, SCARCEST)))
+    found = rank(z, weights, wanted, donors, known, candidates, k)
+    farthest = (weights * (donors[found[:, -1]] - z).square()).sum(1)
+    found[:, -1].masked_fill_(~(farthest < floor), -1)
+    return found
+
+
+def _shortlist_length(k: int, share: float) -> int:
+    """Enough for k donors that qualify, by three deviations, and a few more for ties."""
+    return math.ceil((k + 3 * math.sqrt(k * (1 - share))) / share) + k // 16 + 4
+
+
+def _by_groups(
+    z: Tensor, weights: Tensor, wanted: Tensor, donors: Tensor, known: Tensor, k: int, memory: int
+) -> Tensor:
     count, width = donors.shape
     size = 2 ** max(0, round(math.log2(count / (k * width)) / 2))  # balances the two steps
     groups = -(-count // size)
@@ -65,8 +113,12 @@ def rank(
 def least(distances: Tensor, index: Tensor, k: int) -> Tensor:
     """The `index` of each row's k least (float32 distance, index) pairs; -1 for an infinite one."""
     keys = distances.float().view(torch.int32).long() << 32 | index
-    keys = keys.topk(k, largest=False).values
-    return torch.where(keys >> 32 < 0x7F800000, keys & 0xFFFFFFFF, -1)
+    return indices(keys.topk(k, largest=False).values)
+
+
+def indices(keys: Tensor) -> Tensor:
+    """The indices in keys of the form distance << 32 | index; -1 for an infinite distance."""
+    return (keys & 0xFFFFFFFF).masked_fill_(keys >= INFINITE << 32, -1)
 
 
 def gather(table: Tensor, index: Tensor) -> Tensor:
