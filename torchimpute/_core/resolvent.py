@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+MOST_MATRICES = 2**16 - 1  # in one call: CUDA's batched solvers lay their batch along a grid axis
+
 
 class Path(NamedTuple):
     """The solutions x(λ), as far as GCV needs them."""
@@ -35,17 +37,13 @@ def resolve(gram: Tensor, right: Tensor, alphas: Tensor) -> Path:
 
 def inverse(matrices: Tensor) -> Tensor:
     """The inverses of positive definite matrices. `cholesky_inverse` would wait for the host."""
-    identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
-    root = torch.linalg.solve_triangular(
-        torch.linalg.cholesky_ex(matrices).L, identity, upper=False
-    )
+    root = _inverse_root(matrices)
     return root.mT @ root
 
 
 def by_cholesky(gram: Tensor, right: Tensor, alphas: Tensor) -> Path:
     identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
-    lower = torch.linalg.cholesky_ex(gram[:, None] + alphas[..., None, None] * identity).L
-    root = torch.linalg.solve_triangular(lower, identity, upper=False)
+    root = _inverse_root(gram[:, None] + alphas[..., None, None] * identity)
     half = root @ right[:, None]
     x = root.mT @ half
     return Path(
@@ -89,6 +87,16 @@ def by_tridiagonal(gram: Tensor, right: Tensor, alphas: Tensor) -> Path:
 
     fit, norm = (x * c[:, :, None]).sum(0), x.square().sum(0)
     return Path(fit.permute(2, 1, 0), norm.permute(2, 1, 0), diagonal.sum(0).T, mix)
+
+
+def _inverse_root(matrices: Tensor) -> Tensor:
+    """L⁻¹, where L Lᵀ is each matrix."""
+    if matrices.shape[:-2].numel() > MOST_MATRICES:
+        parts = matrices.flatten(0, -3).split(MOST_MATRICES)
+        return torch.cat([_inverse_root(part) for part in parts]).view(matrices.shape)
+    identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
+    lower = torch.linalg.cholesky_ex(matrices).L
+    return torch.linalg.solve_triangular(lower, identity, upper=False)
 
 
 def _eliminate(t: Tensor) -> Tensor:
