@@ -158,7 +158,7 @@ def _hide(table: Tensor, share: float, seed: int) -> tuple[Tensor, Tensor]:
     rows = torch.randperm(len(table), generator=generator)[:MOST_ROWS].sort().values
     known = ~table[rows].isnan()
     keys = torch.rand(known.shape, generator=generator, dtype=torch.float64).where(known, 2.0)
-    counts = (share * known.sum(0)).round().clamp_min(1).clamp_max(known.sum(0) - 1)
+    counts = (share * known.sum(0).double()).round().clamp_min(1).clamp_max(known.sum(0) - 1)
     hidden = keys.argsort(0).argsort(0) < counts
     if not hidden.any():
         raise ValueError("no column has two known cells, so none can be hidden; pass more rows")

@@ -83,7 +83,7 @@ def _distributions(axes: Any, panel: Panel) -> None:
     for order, (method, fills) in enumerate(panel.fills.items()):
         style = {"color": COLORS[method], "linewidth": 1.3, "zorder": 5 - order}
         axes.ecdf(fills[panel.hidden], label=LABELS[method], **style)
-    axes.set_xlabel("value in the hidden cells")
+    axes.set_xlabel("hidden value")
 
 
 def _short(name: str) -> str:

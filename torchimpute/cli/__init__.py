@@ -1,5 +1,6 @@
 """The command line: files in, files out, and one line for whatever goes wrong."""
 
+import io
 import os
 import signal
 import sys
@@ -14,6 +15,8 @@ FAILURES = (ImportError, MemoryError, OSError, RuntimeError, TypeError, ValueErr
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run `torchimpute` with these arguments, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     flags = parse(argv)
     previous = signal.signal(signal.SIGTERM, _terminate)
     try:

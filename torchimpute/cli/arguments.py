@@ -52,8 +52,9 @@ def _parser() -> Parser:
     parser.add_argument("--version", action="version", version=version("torchimpute"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, purpose: str) -> ArgumentParser:
+    def command(name: str, needs: str, purpose: str) -> ArgumentParser:
         own = commands.add_parser(name, help=purpose, description=purpose)
+        own.usage = f"%(prog)s IN {needs}[options]"
         own.add_argument(
             "input",
             metavar="IN",
@@ -63,9 +64,13 @@ def _parser() -> Parser:
         _add_options(own)
         return own
 
-    fill = command("fill", "Fill the gaps in a file. No other cell changes.")
+    fill = command("fill", "-o OUT ", "Fill the gaps in a file. No other cell changes.")
     fill.add_argument(
-        "-o", "--output", metavar="OUT", required=True, help="in IN's format; - for stdout"
+        "-o",
+        "--output",
+        metavar="OUT",
+        required=True,
+        help="the file or folder to write; - for stdout",
     )
     learn = fill.add_mutually_exclusive_group().add_argument
     learn("--model", help="fill from a model that `fit` or Imputer.save wrote")
@@ -75,10 +80,10 @@ def _parser() -> Parser:
         "--std", action="store_true", help="append NAME_std, each fill's standard deviation"
     )
 
-    fit = command("fit", "Learn from a file once, to fill later files with --model.")
+    fit = command("fit", "-o MODEL ", "Learn from a file once, to fill later files with --model.")
     fit.add_argument("-o", "--output", metavar="MODEL", required=True, help="the file to write")
 
-    add = command("evaluate", "Hide known cells, and score their fills.").add_argument
+    add = command("evaluate", "", "Hide known cells, and score their fills.").add_argument
     add("--hide", type=float, default=0.1, metavar="SHARE", help="of the known cells (0.1)")
     add("--seed", type=int, default=0, help="picks the hidden cells (0)")
     add("--json", action="store_true", help="print JSON rather than a table")

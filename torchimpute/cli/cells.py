@@ -16,7 +16,7 @@ MARKERS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "null", "NUL
 MOST_WORDS = 1000  # distinct words remembered for a column
 EXACT_DIGITS = 15  # in a float64
 FEW_WORDS = 3
-GROUPED = re.compile(r"[-+]?\d+([.,'’\s]\d{3})*([.,]\d+)?")
+GROUPED = re.compile(r"[-+]?\d+([.,'’\s]\d{3})*([.,]\d+)?([eE][-+]?\d+)?")
 AMOUNT = re.compile(r"[-(]?[$€£¥]? ?-?\d[\d,'’\s]*(\.\d+)?(\s?[%€)-]|\s[^\W\d]{1,6}|\s?°[CF]?)?")
 
 
@@ -138,7 +138,7 @@ class Profile:
         numbers, words, kinds = self.numbers, self.words, len(self.spellings)
         if not words or all(map(GROUPED.fullmatch, self.spellings)):
             return bool(words)
-        rare = 10 * words <= numbers
+        rare = 10 * words <= numbers or (numbers > 0 and self.are_amounts)
         repeated = words <= numbers and 2 * kinds <= words
         return rare or repeated or (kinds <= min(FEW_WORDS, numbers) and words <= 10 * numbers)
 

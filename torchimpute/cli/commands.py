@@ -14,8 +14,9 @@ from .._extras import require
 from .._options import Options
 from ..evaluation import evaluate
 from . import folders, learning, summary
+from .convert import converting, is_conversion
 from .filling import Filler
-from .formats import check_format, open_source
+from .formats import PACKED, open_source
 from .learning import Model
 from .output import check_writable, new_file
 from .parquet import ParquetData
@@ -36,7 +37,8 @@ def run(flags: Namespace) -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         with open_source(flags.input, flags) as source:
-            if folders.under_torchrun() and not (command is _fill and source.kind == "Parquet"):
+            spreads = command is _fill and source.kind == "Parquet"
+            if folders.under_torchrun() and os.environ["WORLD_SIZE"] != "1" and not spreads:
                 raise ValueError("only `fill` of Parquet runs on ranks; run this without torchrun")
             outcome = command(source, flags)
     if outcome:
@@ -45,10 +47,20 @@ def run(flags: Namespace) -> None:
 
 
 def _fill(source: Source, flags: Namespace) -> Outcome | None:
-    check_format(flags.output, source)
+    if flags.output.lower().endswith(PACKED):
+        raise ValueError(
+            f"cannot write {flags.output}; use CSV, TSV, Parquet, .npy, or - and a pipe"
+        )
     check_writable(flags.output)
     _protect(flags.output, flags.model)
+    if flags.reference != flags.input:
+        _protect(flags.output, flags.reference)
     resolve(flags.only, source.names, "--only")
+    if is_conversion(source, flags.output):
+        if folders.under_torchrun():
+            raise ValueError(f"ranks write a folder of Parquet files, not {flags.output}; name one")
+        with converting(source, flags) as scratch:
+            return _fill(source, scratch)
     filler_for = partial(_filler, source, flags)
     if isinstance(source, ParquetData) and folders.under_torchrun():
         if not (done := folders.fill_on_ranks(source, flags, filler_for)):

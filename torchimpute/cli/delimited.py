@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from io import TextIOWrapper
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -13,7 +14,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._columns import Column, Label
-from .._frames import listing
 from .cells import GROUPED, MARKERS, Cells, Notation, Profile, fold, places
 from .filling import Filled, Filler
 from .layout import find_layout, is_blank
@@ -80,7 +80,7 @@ class TextFile:
     def match(self, columns: list[Column]) -> list[Column]:
         self._profile([str(column.name) for column in columns])
         self._refuse_strays([str(column.name) for column in columns if not column.categories])
-        return [column._replace(categories=self._spellings(column)) for column in columns]
+        return [c._replace(categories=self._spellings(c)) if c.categories else c for c in columns]
 
     def rewrite(self, file: BinaryIO, filler: Filler) -> None:
         dialect, width = self._layout.dialect, len(self.names)
@@ -117,35 +117,45 @@ class TextFile:
         cells, width = record.cells, len(self.names)
         if len(cells) < self._layout.least or "".join(cells[width:]).strip():
             raise ValueError(
-                f"line {record.line} has {len(cells)} cells and the first row has {width}; mend "
+                f"the first row has {width} cells and line {record.line} has {len(cells)}; mend "
                 f"it, or pass --ignore-lines {record.line} if it is not data, --skip N if the "
                 f"table starts lower, or --sep if {self._layout.dialect.sep!r} is not the separator"
             )
         return record._replace(cells=(cells + [""] * width)[:width])
 
     def _read(self, batch: Batch, names: Sequence[str]) -> Iterator[tuple[str, Cells]]:
-        columns = list(zip(*(record.cells for record in batch.data), strict=True))
-        for name in names:
-            yield name, self._notation.read(columns[self._positions[name]] if columns else ())
+        """All the columns are parsed in one call, which matters in a wide table."""
+        rows, positions = (
+            [record.cells for record in batch.data],
+            [self._positions[n] for n in names],
+        )
+        text, numbers = self._notation.read([row[j] for j in positions for row in rows])
+        for i, name in enumerate(names):
+            own = slice(i * len(rows), (i + 1) * len(rows))
+            yield name, Cells(text[own], numbers[own])
 
     def _decimal(self) -> str:
         """The decimal mark, from the first batch that shows it."""
-        flags, doubtful = self.flags, None
+        flags, sep, doubtful = self.flags, self._layout.dialect.sep, None
         if flags.decimal and flags.decimal == flags.thousands:
             raise ValueError("--decimal and --thousands are the same mark; change one")
-        if flags.decimal or flags.thousands in (".", ",") or self._layout.dialect.sep == ",":
+        if flags.decimal or flags.thousands in (".", ","):
             return flags.decimal or ("," if flags.thousands == "." else ".")
-        for batch in self._batches():
+        for batch in islice(self._batches(), 1 if sep == "," else None):
             marks: Counter[str] = Counter()
-            for line, _, cells in batch.data:
+            for line, raw, cells in batch.data:
+                if marks.total() > 1000 or not ("." in raw or "," in raw):
+                    continue
                 for found in filter(None, map(MARKED.fullmatch, map(str.strip, cells))):
                     if THOUSANDS.fullmatch(found[0]):
                         doubtful = doubtful or (line, found[0], found[1])
                     elif found[0].count(found[1]) == 1:  # unlike a date or a time
                         marks[found[1]] += 1
-            if marks:
-                return marks.most_common(1)[0][0]
-        if doubtful and (doubtful[2] == "," or self._layout.dialect.sep == ";"):
+            for mark, _ in marks.most_common(1):
+                if mark == sep:
+                    self.notes.append("Commas inside quoted numbers are decimal marks (--decimal).")
+                return mark
+        if doubtful and sep != "," and (doubtful[2] == "," or sep == ";"):
             line, cell, mark = doubtful
             raise ValueError(
                 f"{cell!r} on line {line} could have a decimal mark or a thousands separator; "
@@ -180,8 +190,8 @@ class TextFile:
         if not strays:
             return
         line, word, name = min(strays, key=lambda stray: stray[0])
-        if GROUPED.fullmatch(word) and not word.isdigit():
-            remedy = "say how numbers are written with --decimal or --thousands"
+        if GROUPED.fullmatch(word) and set(word) & set(".,' \xa0\u202f"):
+            remedy = f"name the marks with --decimal or --thousands, or pass --exclude {name!r}"
         elif len({stray[1] for stray in strays if stray[0] == line}) > 1:
             remedy = (
                 f"other columns have words there too: pass --skip {line - 1} if it is the header, "
@@ -224,11 +234,11 @@ class TextFile:
             for category, text in zip(column.categories, tidy.to_pylist(), strict=True)
         )
         alike = defaultdict(list)
-        for word in dict.fromkeys([*spellings, *words] if spellings else ()):
+        for word in dict.fromkeys([*spellings, *words]):
             alike[fold(word)].append(word)
-        for group in [group for group in alike.values() if len(group) > 1][:1]:
+        if group := next((group for group in alike.values() if len(group) > 1), None):
             self.notes.append(
-                f"In {listing([column.name])}, {group[0]!r} and {group[1]!r} count as different "
+                f"In column {column.name!r}, {group[0]!r} and {group[1]!r} count as different "
                 "categories; spell them alike if they are one."
             )
         return spellings

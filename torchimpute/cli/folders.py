@@ -29,7 +29,7 @@ UNSTAMPED = ("input", "output", "model", "reference", "options", "progress")
 
 
 def under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
 
 
 def check_folder(source: ParquetData, output: str) -> None:
@@ -93,7 +93,7 @@ def fill_on_ranks(
         return None
     (folder / DONE).touch()
     kept = len(parts) - len(missing)
-    model.notes.append(f"Parts written: {len(missing):,}, on {size} ranks. Done before: {kept:,}.")
+    model.notes.append(f"Parts written: {len(missing):,}, done before: {kept:,}, ranks: {size}.")
     return model, tally
 
 
@@ -101,7 +101,7 @@ def fill_on_ranks(
 def _group(flags: Namespace) -> Iterator[tuple[int, int]]:
     """Only the model and counts travel, so gloo serves GPUs too."""
     if options_of(flags)["device"] == "cuda" and torch.cuda.is_available():
-        index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+        index = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
         flags.options["device"] = f"cuda:{index}"
         torch.cuda.set_device(index)
     dist.init_process_group("gloo", timeout=PATIENCE)

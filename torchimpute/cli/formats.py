@@ -35,15 +35,6 @@ def open_source(name: str, flags: Namespace) -> Iterator[Source]:
             yield _open_file(copy, "standard input" if name == "-" else name, flags)
 
 
-def check_format(output: str, source: Source) -> None:
-    suffix = Path(output).suffix.lower()
-    if suffix in PACKED or SUFFIXES.get(suffix, source.kind) != source.kind:
-        raise ValueError(
-            f"{source.label} is {source.kind}, and the output keeps its format; give {output} "
-            "the same extension"
-        )
-
-
 def _open_file(path: Path, label: str, flags: Namespace) -> Source:
     with path.open("rb") as file:
         start = file.read(6)

@@ -24,7 +24,8 @@ class Layout(NamedTuple):
 
 
 def is_blank(record: Record) -> bool:
-    return not "".join(record.cells).strip()
+    """A lone `""` is not blank: it is how a table of one column writes a gap."""
+    return not "".join(record.cells).strip() and record.raw.strip() != '""'
 
 
 def find_layout(path: Path, flags: Namespace, markers: Container[str]) -> Layout:
@@ -36,6 +37,8 @@ def find_layout(path: Path, flags: Namespace, markers: Container[str]) -> Layout
     if not head:
         raise ValueError("the file is empty")
     width = _usual_width(head)
+    if width == 1 and not flags.sep and all(" " in r.cells[0].strip() for r in head[-2:]):
+        raise ValueError("no separator was found; name it with --sep, such as --sep ' '")
     titles = 0
     if flags.skip is None:
         titles = next((i for i, record in enumerate(head) if not _is_title(record, width)), 0)
@@ -50,7 +53,7 @@ def find_layout(path: Path, flags: Namespace, markers: Container[str]) -> Layout
     if not named:
         names = [str(j) for j in range(len(first.cells))]
         return Layout(dialect, skip, None, names, len(names))
-    least = max(j + 1 for j, cell in enumerate(first.cells) if cell.strip())
+    least = max(j + 1 for j, cell in enumerate(first.cells) if cell.strip() or not j)
     return Layout(dialect, skip, first.line, _names(first.cells), least)
 
 

@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-DRAFTS = ".torchimpute-*.tmp"  # hidden, so that readers of a Parquet folder pass over them
+from .._atomic import replacing
+
+DRAFTS = f".{'[0-9a-f]' * 32}.tmp"  # what a process that is killed outright leaves behind
 
 
 @contextmanager
@@ -18,41 +20,38 @@ def new_file(name: str | Path) -> Iterator[BinaryIO]:
     if name == "-":
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
-    elif os.path.exists(name) and not os.path.isfile(name):
-        with open(name, "wb") as file:
+        return
+    try:
+        with open(name, "wb") if _is_special(name) else replacing(name) as file:
             yield file
-    else:
-        target = Path(name).resolve()
-        with _draft(target) as draft:
-            with draft.open("xb") as file:
-                if target.exists():
-                    shutil.copymode(target, draft)
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
+    except OSError as error:
+        if error.errno:
+            error.filename = error.filename or str(name)
+        raise
 
 
 @contextmanager
 def new_folder(name: str) -> Iterator[Path]:
     """A folder that takes the place of `name`, and of all it holds, if the block ends well."""
     target = Path(name).resolve()
-    with _draft(target) as draft, _draft(target) as old:
-        draft.mkdir()
+    draft, old = (target.with_name(f".{uuid.uuid4().hex}.tmp") for _ in range(2))
+    draft.mkdir()
+    try:
         yield draft
-        try:
-            if target.exists():
-                shutil.copymode(target, draft)
-                target.rename(old)
-            draft.rename(target)
-        finally:
-            if old.exists() and not target.exists():
-                old.rename(target)
+        if target.exists():
+            shutil.copymode(target, draft)
+            target.rename(old)
+        draft.rename(target)
+    finally:
+        if old.exists() and not target.exists():
+            old.rename(target)
+        for leftover in (draft, old):
+            shutil.rmtree(leftover, ignore_errors=True)
 
 
 def check_writable(name: str) -> None:
     """Fail now rather than after the work."""
-    if name == "-" or (os.path.exists(name) and not os.path.isfile(name)):
+    if name == "-" or _is_special(name):
         return
     folder = Path(name).resolve().parent
     if not folder.is_dir():
@@ -61,16 +60,6 @@ def check_writable(name: str) -> None:
         raise ValueError(f"cannot write {name}: permission denied")
 
 
-@contextmanager
-def _draft(target: Path) -> Iterator[Path]:
-    draft = target.with_name(DRAFTS.replace("*", uuid.uuid4().hex))
-    try:
-        yield draft
-    except OSError as error:
-        if error.errno and (error.filename is None or draft.name in str(error.filename)):
-            raise OSError(error.errno, os.strerror(error.errno), str(target)) from error
-        raise
-    finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+def _is_special(name: str | Path) -> bool:
+    """A pipe or a device must be written, not replaced."""
+    return os.path.exists(name) and not os.path.isfile(name)

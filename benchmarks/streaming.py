@@ -1,0 +1,82 @@
+"""Time and peak memory of `torchimpute fill` on a Parquet file, and on one ten times as long.
+
+    python benchmarks/streaming.py                  # 500,000 and 5,000,000 rows
+    python benchmarks/streaming.py --rows 20000 --max-reference 2000
+
+Other flags go to `torchimpute fill`. The table is synthetic: ten float64 columns that depend on
+three hidden factors, with 10% of the cells missing, in row groups of a million rows. Each run is a
+fresh process, and its time includes starting up and fitting.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+COLUMNS = 10
+GROUP = 1_000_000
+
+
+def write(path: Path, rows: int) -> None:
+    rng = np.random.default_rng(0)
+    mix = rng.normal(size=(3, COLUMNS))
+    schema = pa.schema({f"x{j}": pa.float64() for j in range(COLUMNS)})
+    with pq.ParquetWriter(path, schema) as writer:
+        for start in range(0, rows, GROUP):
+            x = np.tanh(rng.normal(size=(min(GROUP, rows - start), 3)) @ mix / 2)
+            x += 0.05 * rng.normal(size=x.shape)
+            columns = [pa.array(column, mask=rng.random(len(x)) < 0.1) for column in x.T]
+            writer.write_table(pa.table(columns, schema=schema))
+
+
+def check(path: Path, rows: int) -> None:
+    file = pq.ParquetFile(path)
+    assert file.metadata.num_rows == rows
+    assert all(
+        np.isfinite(batch.to_tensor(null_to_nan=True)).all() for batch in file.iter_batches()
+    )
+
+
+def fill(source: Path, target: Path, flags: list[str]) -> tuple[float, float]:
+    """Seconds, and peak resident memory in MiB."""
+    command = [sys.executable, "-m", "torchimpute", "fill", str(source), "-o", str(target), *flags]
+    start = time.perf_counter()
+    _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
+    if status:
+        sys.exit("the fill failed")
+    unit = 1 if sys.platform == "darwin" else 1024
+    return time.perf_counter() - start, usage.ru_maxrss * unit / 2**20
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rows", type=int, default=500_000, help="of the shorter file")
+    given, flags = parser.parse_known_args()
+    results = {}
+    # A child's peak counts its parent's, so this process never holds a table.
+    worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
+    with tempfile.TemporaryDirectory() as folder, worker:
+        source, target = Path(folder, "in.parquet"), Path(folder, "out.parquet")
+        for rows in (given.rows, 10 * given.rows):
+            worker.submit(write, source, rows).result()
+            if not results:
+                fill(source, target, flags)  # so that the kernels are compiled and cached
+            results[rows] = fill(source, target, flags)
+            worker.submit(check, target, rows).result()
+    print("| rows | seconds | peak memory, MiB |\n|---:|---:|---:|")
+    for rows, (seconds, memory) in results.items():
+        print(f"| {rows:,} | {seconds:.1f} | {memory:,.0f} |")
+    short, long = results.values()
+    print(f"| ratio | {long[0] / short[0]:.1f} | {long[1] / short[1]:.2f} |")
+
+
+if __name__ == "__main__":
+    main()
