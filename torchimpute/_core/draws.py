@@ -4,7 +4,8 @@ A draw is the point fill plus two terms, scaled together to the calibrated devia
 
 - The residuals of one neighbour, picked by its weight. One neighbour serves all of a row's gaps,
   so the draws keep the gaps' dependence and skew.
-- A wild bootstrap of the fill itself, Σₖ wₖ ξₖ residualₖ. Each donor has one multiplier ξ in a
+- A wild bootstrap of the fill itself: Σₖ ξₖ · weightₖ · residualₖ over the neighbours, and likewise
+  over the estimates that were blended. Each donor and estimate has one normal multiplier ξ in a
   draw, whichever row uses it, so the fills err together, as Rubin's rules require.
 
 Every random number is a hash of its place, so no draw depends on how the work is split.
@@ -20,8 +21,9 @@ from . import local
 from .encoding import Encoding
 from .fill import Filler
 from .neighbors import gather
-from .ridge import TINY
+from .ridge import TINY, ridge
 
+UNSEEN = 1.3  # on the bootstrap, which does not see the neighbours, λ and learnt weights vary
 FLAT = 1e-20  # a variance of the residuals below this is only rounding, and has no shape to copy
 DRAWS, PICKS, MULTIPLIERS, TOP_UPS, CATEGORIES, STAND_INS = range(6)  # independent random streams
 
@@ -30,20 +32,19 @@ class Spread(NamedTuple):
     """How a chunk of rows may vary about its fills."""
 
     z: Tensor  # (rows, 1, features) the fills
-    neighbors: Tensor  # (rows, K)
     shares: Tensor  # (rows, K)
     donors: Tensor  # (rows, K, features)
     residuals: Tensor  # (rows, K, features)
     top_ups: Tensor  # (rows, K, features) the deviation that a guessed cell's residual lacks
-    influence: Tensor  # (rows, K, features) of each donor's multiplier on the fill
+    sources: Tensor  # (rows, K + estimates) what the multipliers belong to: donors, then estimates
+    influence: Tensor  # (rows, K + estimates, features) of each multiplier on the fill
 
 
 @torch.no_grad()
-def draw(x: Tensor, filler: Filler, n: int, generator: torch.Generator | None) -> Tensor:
+def draw(x: Tensor, filler: Filler, n: int, generator: torch.Generator) -> Tensor:
     """n copies of x, each with its gaps drawn at random; (n, rows, columns)."""
     encoding, device = filler.reference.encoding, filler.reference.donors.device
-    source = "cpu" if generator is None else generator.device
-    seed = torch.randint(2**62, (), generator=generator, device=source).to(device)
+    seed = torch.randint(2**62, (), generator=generator, device=generator.device).to(device)
     out = x.expand(n, -1, -1).clone(memory_format=torch.contiguous_format)
 
     def work(x: Tensor, places: Tensor, n_gaps: int, memory: int) -> tuple[()]:
@@ -54,7 +55,7 @@ def draw(x: Tensor, filler: Filler, n: int, generator: torch.Generator | None) -
             z = _vary(spread, keys, places, encoding).transpose(0, 1)
             values = filler.answer(x.repeat(len(keys), 1), z.flatten(0, 1))
             out[start : start + step, places.to(out.device)] = values.view(-1, *x.shape).to(out)
-        return ()
+        return ()  # n copies of a chunk need not fit in memory; a retry writes the same again
 
     plain = filler._replace(stages=filler.stages._replace(fused=False))
     for _ in plain.over(work, x, torch.arange(len(x), device=x.device), cost=2):
@@ -82,19 +83,44 @@ def _spread(x: Tensor, keys: Tensor, filler: Filler, n_gaps: int, memory: int) -
     copied = (shares * squares).sum(1, keepdim=True)
     lack = ((trust * squares).sum(1, keepdim=True) - copied).clamp_min(0)
     top_ups = guessed * lack / ((shares * guessed).sum(1, keepdim=True) + TINY) + FLAT
-    influence = trust * residuals
-    total = copied + (shares * top_ups + influence.square()).sum(1, keepdim=True)
+    z = filler.blend(guess.estimates)[:, None]
+    dissent = (filler.clip(guess.estimates) - z) * reference.blend.sqrt() * ~rows.observed[:, None]
+    influence = UNSEEN * torch.cat([trust * _leverage(rows, near, fit) * residuals, dissent], 1)
+    estimates = len(reference.donors) + torch.arange(dissent.shape[1], device=x.device)
+    sources = torch.cat([rows.neighbors, estimates.expand(len(x), -1)], 1)
+    total = copied + shares.mT @ top_ups + influence.square().sum(1, keepdim=True)
     gain = (filler.variance(guess)[:, None] / total).sqrt()
     return Spread(
-        filler.blend(guess.estimates)[:, None], rows.neighbors, fit.shares, near.donors,
-        residuals * gain, top_ups.sqrt() * gain, influence * gain,
-    )  # fmt: skip
+        z,
+        fit.shares,
+        near.donors,
+        residuals * gain,
+        top_ups.sqrt() * gain,
+        sources,
+        influence * gain,
+    )
+
+
+def _leverage(rows: local.Rows, near: local.Neighborhood, fit: local.Regression) -> Tensor:
+    """How much more than its share each neighbour counts, through the slopes; (rows, K, 1).
+
+    A row at the rim of its neighbourhood leans on the slopes, and so on their error. A method
+    without a penalty is treated as a plain mean.
+    """
+    design = near.differences * rows.weights.sqrt()[:, None]
+    centre = fit.shares[:, None] @ design
+    count = 1 / fit.shares.square().sum(1).clamp_min(1e-6)
+    root = (fit.shares * count[:, None] + TINY).sqrt()[..., None]
+    alpha = fit.alpha.where(near.gaps.real & (fit.alpha > 0), 1 / TINY).amin(1, keepdim=True)
+    transposed = ((design - centre) * root).mT  # its ridge solution is A (AᵀA + λI)⁻¹ · row
+    hat, _ = ridge(transposed, -centre.mT, None, alpha, count, relative=False, soft=False)
+    return 1 + hat * count[:, None, None] / root
 
 
 def _vary(spread: Spread, keys: Tensor, places: Tensor, encoding: Encoding) -> Tensor:
     """One draw of each row for each key; (rows, keys, features)."""
     width, places = spread.z.shape[2], places[:, None]
-    multipliers = ndtri(_unit(_hash(keys[:, None], MULTIPLIERS, spread.neighbors[:, None])))
+    multipliers = ndtri(_unit(_hash(keys[:, None], MULTIPLIERS, spread.sources[:, None])))
     centre = spread.z + multipliers @ spread.influence
     ladder = spread.shares.cumsum(1)
     picks = torch.searchsorted(ladder, _unit(_hash(keys, PICKS, places)) * ladder[:, -1:])
