@@ -123,8 +123,6 @@ def ridge_gcv(
             f"{(*right.leading, right.x.shape[1])}; pass (..., equations, columns) and "
             "(..., equations, targets), with at least one equation"
         )
-    if not (left.x.isfinite().all() and right.x.isfinite().all()):
-        raise ValueError("design and targets must be finite; fill or drop their gaps first")
     k, width, count = left.leading[-1], left.x.shape[1], 1 if single else right.x.shape[1]
     a, b = left.x.reshape(-1, k, width), right.x.reshape(-1, k, count)
     relative = options.alpha == "gcv"
@@ -132,7 +130,7 @@ def ridge_gcv(
     alphas = torch.as_tensor(grid, dtype=torch.float64).flatten().to(a.device)
 
     n = min(k, width)
-    size = 8 * (4 * k * (width + count) + 4 * n * n + len(alphas) * (3 * n + 8) * (n + count))
+    size = 8 * (6 * k * (width + count) + 4 * n * n + len(alphas) * (3 * n + 8) * (n + count))
     step = max(1, chunks.memory_limit(options, a.device) // size)
     coefficients = a.new_empty(len(a), width, count)
     chosen = a.new_empty(len(a), dtype=torch.float64)
@@ -148,6 +146,8 @@ def _ridge(a: Tensor, b: Tensor, alphas: Tensor, relative: bool) -> tuple[Tensor
     """The core's ridge, in units where each problem's entries are at most 1."""
     a, b = a.to(alphas), b.to(alphas)
     across, up = (t.detach().abs().amax((1, 2), keepdim=True) for t in (a, b))
+    if not (across.isfinite() & up.isfinite()).all():
+        raise ValueError("design and targets must be finite; fill or drop their gaps first")
     across, up = across.where(across > 0, 1.0), up.where(up > 0, 1.0)
     alphas = alphas if relative else (alphas / across[:, 0].square()).clamp_max(1e100)
     count = a.new_full((len(a),), a.shape[1])
@@ -172,7 +172,8 @@ def _pair(x: Any, reference: Any) -> tuple[Table, Tensor]:
 
 def _unit(*tables: Tensor) -> float:
     """A power of two in which no squared difference overflows."""
-    parts = (part for table in tables for part in table.detach().split(1024) if len(part))
+    step = max(1, 2**15 // tables[0].shape[1])
+    parts = (part for table in tables for part in table.detach().split(step) if len(part))
     largest = max((float(extremes(part).abs().max()) for part in parts), default=1.0)
     return math.ldexp(1.0, max(-1000, math.frexp(largest)[1] - 50))
 
