@@ -44,6 +44,7 @@ def test_parquet_keeps_types_metadata_and_every_known_cell(shell):
         pa.list_(pa.int32()): [1, 2],
         pa.struct([("x", pa.int8())]): {"x": 1},
         pa.binary(): b"\xff",
+        pa.binary_view(): b"\xff",
         pa.null(): None,
     }
 
@@ -117,6 +118,16 @@ def test_parts_may_differ_in_type(shell):
     assert out["a"].to_pylist() == pytest.approx([6.25 / 3] * 2) and len(out["d"]) == 0
     pq.write_table(pa.table({"x": [1.0]}), "in/e.parquet")
     assert "e.parquet has column 'y'" in shell.refuses("fill", "in", "-o", "out")
+
+
+def test_an_empty_column_takes_its_type_from_the_model(shell):
+    pq.write_table(pa.table({"k": ["a"] * 3, "n": [2] * 3, "x": [1.0] * 3}), "train.parquet")
+    pq.write_table(pa.table({"k": [np.nan], "n": [None], "x": [1.0]}), "in.parquet")
+    shell("fill", "in.parquet", "-o", "out", "--reference", "train.parquet")
+    assert pq.read_table("out").to_pylist() == [{"k": "a", "n": 2, "x": 1}]
+    pq.write_table(pa.table({"k": [7], "n": [None], "x": [1.0]}), "in.parquet")
+    error = shell.refuses("fill", "in.parquet", "-o", "out", "--reference", "train.parquet")
+    assert "column 'k' has type int64" in error
 
 
 def test_a_folder_replaces_only_an_earlier_output(shell):

@@ -38,10 +38,11 @@ class Filler:
         self, imputer: Imputer, columns: list[Column], wanted: Collection[str], std: bool
     ) -> None:
         self.imputer, self.columns, self.tally = imputer, columns, Tally()
+        self.wanted = wanted
         self.progress: Any = None
         self.names = [str(column.name) for column in columns]
-        self._wanted = np.array([name in wanted for name in self.names])
-        filled = np.flatnonzero(self._wanted).tolist()
+        self._written = np.array([name in wanted for name in self.names])
+        filled = np.flatnonzero(self._written).tolist()
         self._with_std = [j for j in filled if std and columns[j].role == "number"]
         self._indicated = filled if imputer._options.add_indicator else []
         self.added = [f"{self.names[j]}_std" for j in self._with_std]
@@ -53,7 +54,7 @@ class Filler:
     def fill(self, table: pa.Table) -> Filled:
         rows = _frames.read(_frames.wrap(table), self.columns, "the file")
         found = self.imputer.explain(rows.x)
-        missing, std = found.missing.numpy() & self._wanted, found.std.numpy()
+        missing, std = found.missing.numpy() & self._written, found.std.numpy()
         fallbacks = int((found.fallback.numpy() & missing.any(1)).sum())
         cells = Counter(dict(zip(self.names, missing.sum(0).tolist(), strict=True)))
         self.tally += Tally(len(table), fallbacks, cells)

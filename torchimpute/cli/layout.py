@@ -35,7 +35,7 @@ def find_layout(path: Path, flags: Namespace, markers: Container[str]) -> Layout
     dialect = max(reversed(dialects), key=lambda d: (_evenness(heads[d]), _rank(d, heads[d])))
     head = heads[dialect]
     if not head:
-        raise ValueError("the file is empty")
+        raise ValueError("the file is empty" + (f" below line {flags.skip}" if flags.skip else ""))
     width = _usual_width(head)
     if width == 1 and not flags.sep and all(" " in r.cells[0].strip() for r in head[-2:]):
         raise ValueError("no separator was found; name it with --sep, such as --sep ' '")

@@ -56,7 +56,7 @@ def lesson(source: Source, flags: Namespace, absent: frozenset[str] = frozenset(
     chosen = [name for name in _selected(source, flags) if name not in absent]
     alone = dict.fromkeys((name for name in source.names if name not in chosen), "not selected")
     alone |= source.survey(chosen, categorical)
-    if not source.rows:
+    if chosen and not source.rows:
         raise ValueError(f"{source.label} has no rows of data to learn from")
     names = [name for name in chosen if name not in alone]
     if not names:

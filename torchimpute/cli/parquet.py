@@ -33,7 +33,7 @@ class ParquetData:
 
     def __init__(self, path: Path, label: str, flags: Namespace) -> None:
         self.path, self.label, self.flags, self.notes = path, label, flags, list[str]()
-        self.parts, schemas = list[Part](), []
+        self.parts, self._untyped, schemas = list[Part](), list[str](), []
         with reading(label):
             data = ds.dataset(path, partitioning="hive") if path.is_dir() else ds.dataset(path)
             for fragment in sorted(data.get_fragments(), key=lambda fragment: fragment.path):
@@ -52,13 +52,10 @@ class ParquetData:
 
     def survey(self, names: list[str], categorical: Collection[str]) -> dict[str, str]:
         index = (self._stored.pandas_metadata or {}).get("index_columns", ())
-        alone = {name: "the index" for name in names if name in index}
-        empty = [name for name in names if name not in alone]
-        for table in self.tables(empty):
-            empty = [name for name in empty if table[name].null_count == len(table)]
-            if not empty:
-                break
-        return alone | dict.fromkeys(empty, "no values")
+        bulky = {field.name for field in self._stored if _is_bulky(field.type)}
+        alone = {name: "an unsupported dtype" for name in names if name in bulky}
+        alone |= {name: "the index" for name in names if name in index}
+        return alone | dict.fromkeys(self._empty([n for n in names if n not in alone]), "no values")
 
     def tables(self, names: list[str]) -> Iterator[pa.Table]:
         typed = {field.name for field in self._stored if pa.types.is_dictionary(field.type)}
@@ -71,6 +68,15 @@ class ParquetData:
                 yield table
 
     def match(self, columns: list[Column]) -> list[Column]:
+        texts = [str(c.name) for c in columns if c.categories and isinstance(c.categories[0], str)]
+        kinds = {field.name: field.type for field in self._stored}
+        odd = [name for name in texts if name in kinds and pa.types.is_primitive(kinds[name])]
+        self._untyped = self._empty(odd)  # pandas stores a column of nothing as floats
+        if odd := [name for name in odd if name not in self._untyped]:
+            raise ValueError(
+                f"{self.label}: column {odd[0]!r} has type {kinds[odd[0]]}, and the model has text "
+                "there; convert the column to text"
+            )
         return columns
 
     @property
@@ -97,6 +103,13 @@ class ParquetData:
                 writer.write_table(_merge(stored, filler.fill(table), filler.names, schema))
             if stamp is not None:
                 writer.add_key_value_metadata({STAMP: stamp})
+
+    def _empty(self, names: list[str]) -> list[str]:
+        """Those of the columns that have no value. Most show one in the first batch."""
+        for table in self.tables(names) if names else ():
+            if not (names := [name for name in names if table[name].null_count == len(table)]):
+                break
+        return names
 
     def _unify(self, schemas: list[pa.Schema]) -> pa.Schema:
         if not schemas:
@@ -138,9 +151,10 @@ class ParquetData:
         fields = list(stored)
         for column in filler.columns:
             j = stored.get_field_index(str(column.name))
-            if j >= 0 and pa.types.is_null(fields[j].type):
+            untyped = column.name in self._untyped
+            if column.name in filler.wanted and (untyped or pa.types.is_null(fields[j].type)):
                 kind = self._stored.field(column.name).type
-                if pa.types.is_null(kind):
+                if untyped or pa.types.is_null(kind):
                     kind = pa.array(column.categories or [0.0]).type
                 fields[j] = fields[j].with_type(kind)
         fields += map(pa.field, filler.added, filler.added_types)
@@ -167,6 +181,11 @@ def _open(path: Path) -> Iterator[pq.ParquetFile]:
         if error.errno:
             raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
         raise ValueError(f"the Parquet data is damaged ({str(error).strip()})") from error
+
+
+def _is_bulky(kind: pa.DataType) -> bool:
+    """Lists, images and the like, which a sample should not have to hold."""
+    return pa.types.is_nested(kind) or "binary" in str(kind) or hasattr(kind, "storage_type")
 
 
 def _settings(opened: pq.ParquetFile) -> dict[str, Any]:
