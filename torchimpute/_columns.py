@@ -14,9 +14,15 @@ Label = str | int | float | bool
 
 FEW = 10  # distinct texts are categories if any of them repeats; more must repeat twice on average
 ENOUGH = 20  # values, to overrule a gap or a vague name in judging a column to hold identifiers
-IDENTIFIER = re.compile(r"(?i:(.*[\W_])?id|row_?names?|unnamed: 0|__index_level_0__)|.*[a-z]I[dD]")
+IDENTIFIER = re.compile(
+    r"(?i:(.*[\W_]|user|customer|patient|passenger|subject|sample|order|item|row)?id"
+    r"|row_?names?|unnamed: 0|__index_level_0__)|.*[a-z]I[dD]"
+)
 ROW_NUMBER = re.compile(r"(?i)|[#01]|index|no\.?|nr\.?|obs|row|column[ _]?[01]")
-DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{2,4}([ T].*)?")
+DATE = re.compile(
+    r"(\d{1,4}([-/.])\d\d?\2\d\d?(\d\d)?|\d\d?[- ][A-Za-z]{3,9}[- ]\d{2,4})([ T].*)?"
+    r"|\d\d?:\d\d(:[\d.]+)?( ?[AP]M)?"
+)
 NUMERAL = re.compile(r"\s*[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?\s*")
 
 
@@ -43,6 +49,8 @@ def used(columns: Sequence[Column]) -> list[Column]:
 
 def label(value: Any) -> Label:
     """A name or a category as a plain value that can be saved."""
+    if isinstance(value, tuple):
+        return str(tuple(map(label, value)))
     value = value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
     return value if isinstance(value, Label) else str(value)
 
@@ -51,9 +59,19 @@ def is_number(value: Any) -> bool:
     return isinstance(value, Real | Decimal) and not isinstance(value, bool)
 
 
+def floats(series: Any) -> np.ndarray:
+    """The cells of a numeric Narwhals series that are not null."""
+    cells = series.drop_nulls() if series.null_count() else series
+    if cells.implementation.is_polars():  # NumPy has nothing for its 128-bit types
+        cells = cells.to_native().cast(float)
+    return cells.to_numpy().astype(float, copy=False)
+
+
 def classify(series: Any, declared: bool) -> Column:
     """The role of a Narwhals series. It is `declared` if `categorical` names it."""
     name, dtype = label(series.name), series.dtype
+    if declared and dtype.is_integer() and (np.abs(floats(series)) >= 2**53).any():
+        return _by_values(name, series.drop_nulls(), declared, typed=True)  # floats would blur them
     if dtype.is_numeric():
         if not declared and _is_identifier(series):
             return Column(name, "passed", reason="identifiers")
@@ -66,7 +84,7 @@ def classify(series: Any, declared: bool) -> Column:
     elif dtype.is_temporal():
         reason = "dates or times"
     elif kind not in ("String", "Object", "Categorical", "Enum"):
-        reason = "neither numbers nor text"
+        reason = "an unsupported dtype"
     else:
         return _by_values(name, series.drop_nulls(), declared, kind in ("Categorical", "Enum"))
     if declared and reason != "no values":
@@ -78,7 +96,7 @@ def _by_values(name: Label, present: Any, declared: bool, typed: bool) -> Column
     try:
         values = present.unique().to_list()
     except TypeError:  # lists or dictionaries in a pandas column
-        return Column(name, "passed", reason="neither numbers nor text")
+        return Column(name, "passed", reason="an unsupported dtype")
     if not typed and all(map(is_number, values)):
         return Column(name, "category" if declared else "number")
     if len(values) > MAX_CATEGORIES and declared:
@@ -105,9 +123,9 @@ def _doubt(values: list[Any], count: int) -> str:
 def _is_identifier(series: Any) -> bool:
     """Whole numbers could as well be years or counts, so the name has to agree."""
     named, blank = (pattern.fullmatch(str(series.name)) for pattern in (IDENTIFIER, ROW_NUMBER))
-    if not (named or blank):
+    if not (named or (blank and series.dtype.is_integer())):
         return False
-    values = series.drop_nulls().to_numpy().astype(float)
+    values = floats(series)
     values = values[~np.isnan(values)]
     complete, enough = len(values) == len(series), len(values) >= ENOUGH
     likely = (complete or enough) if named else complete and enough and (np.diff(values) > 0).all()

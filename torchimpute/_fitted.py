@@ -88,6 +88,14 @@ def fit(
     return Fitted(reference, columns)
 
 
+def read_alone(data: Any, observed: Any, options: Options) -> Table | Frame:
+    """A table that no reference gives a meaning to."""
+    if not is_frame(data):
+        return read_array(data, observed)
+    frame = _wrap(data, observed)
+    return _frames.read(frame, _survey(frame, options))
+
+
 def available(device: str | torch.device | None) -> torch.device | None:
     """The device that the options ask for, if this machine has it."""
     if device is None:

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._columns import Column, Label, is_number, label, used
+from ._columns import Column, Label, floats, is_number, label, used
 from ._extras import require
 
 FRAMES = {"pandas": "DataFrame", "polars": "DataFrame", "pyarrow": "Table"}
-UNSEEN = -1  # the code of a category that the reference does not have
+UNSEEN = -1.0  # the code of a category that the reference does not have
 
 
 def narwhals() -> ModuleType:
@@ -82,41 +82,47 @@ def indicator_name(name: Label) -> str:
 
 def select(frame: Any, names: Sequence[Label], name: str) -> Any:
     """The columns of a Narwhals frame that have these `names`, in that order."""
-    positions = {label(own): j for j, own in enumerate(frame.columns)}
-    if absent := [wanted for wanted in names if wanted not in positions]:
-        raise ValueError(
-            f"{name} lacks {listing(absent)}, which the reference has; add what is absent, with "
-            "every cell missing if need be"
-        )
-    return frame[:, [positions[wanted] for wanted in names]]
+    positions = _positions(frame, names, name)
+    return frame if positions == list(range(frame.shape[1])) else frame[:, positions]
+
+
+def concat(frames: list[Any]) -> Any:
+    """Narwhals frames one under the other, in dtypes wide enough for them all."""
+    kind, natives = frames[0].implementation, [frame.to_native() for frame in frames]
+    library = kind.to_native_namespace()
+    if kind.is_pyarrow():
+        return wrap(library.concat_tables(natives, promote_options="permissive"))
+    return wrap(
+        library.concat(natives, **({"how": "vertical_relaxed"} if kind.is_polars() else {}))
+    )
 
 
 def blanked(data: Any, marker: Any) -> Any:
-    """The frame with null wherever a cell equals `marker`."""
-    nw, frame = narwhals(), wrap(data)
-    texts = (nw.String, nw.Categorical)
-    changed = []
+    """The frame with null wherever a cell equals `marker`. pandas integers become nullable."""
+    nw, frame, changed = narwhals(), wrap(data), []
     for one in frame.iter_columns():
-        if one.dtype in texts if isinstance(marker, str) else one.dtype.is_numeric():
-            marked = (one == marker).fill_null(False).alias("marked")
-            pair = one.alias("cells").to_frame().with_columns(marked)
-            if marked.any():
-                changed.append(
-                    pair.select(nw.when(~nw.col("marked")).then("cells"))[:, 0].alias(one.name)
-                )
+        text = one.dtype in (nw.String, nw.Categorical, nw.Enum)
+        if not (text if isinstance(marker, str) else one.dtype.is_numeric()):
+            continue
+        marked = (_decoded(one) == marker).fill_null(False)
+        if marked.any():
+            if one.implementation.is_pandas() and one.dtype.is_integer():
+                one = nw.from_native(one.to_native().convert_dtypes(), series_only=True)
+            pair = one.alias("cells").to_frame().with_columns(marked=marked)
+            cells = pair.select(nw.when(~nw.col("marked")).then("cells"))["cells"]
+            changed.append(cells.alias(one.name))
     return _replace(frame, changed)
 
 
 def read(frame: Any, columns: Sequence[Column], name: str = "x") -> Frame:
     """The used `columns` of a Narwhals frame, matched by name."""
-    columns = used(columns)
-    series = list(select(frame, [column.name for column in columns], name).iter_columns())
+    columns, every = used(columns), list(frame.iter_columns())
+    series = [every[j] for j in _positions(frame, [column.name for column in columns], name)]
     x = np.full((len(frame), len(columns)), np.nan)
     for j, (one, column) in enumerate(zip(series, columns, strict=True)):
         present = ~one.is_null().to_numpy()
         if present.any():
-            cells = one if present.all() else one.drop_nulls()
-            x[present, j] = _codes(cells, column) if column.categories else _numbers(cells, name)
+            x[present, j] = _codes(one, column) if column.categories else _numbers(one, name)
     return Frame(torch.from_numpy(x), columns, series, frame)
 
 
@@ -128,28 +134,52 @@ def listing(names: Sequence[Label], most: int = 8) -> str:
     return f"columns {', '.join(words[:-1])} and {words[-1]}" if words[1:] else f"column {words[0]}"
 
 
-def _numbers(cells: Any, name: str) -> np.ndarray:
-    values = cells.to_numpy()
-    plain = cells.dtype.is_numeric() or cells.dtype.is_boolean()
-    if not plain and not all(map(is_number, values)):
-        stray = next(value for value in values if not is_number(value))
-        raise TypeError(
-            f"column {cells.name!r} of {name} holds {stray!r}, and the imputer was fitted on "
-            "numbers there; convert the column to numbers"
+def _positions(frame: Any, names: Sequence[Label], name: str) -> list[int]:
+    positions = {label(own): j for j, own in enumerate(frame.columns)}
+    if absent := [wanted for wanted in names if wanted not in positions]:
+        raise ValueError(
+            f"{name} lacks {listing(absent)}, which the reference has; add what is absent, with "
+            "every cell missing if need be"
         )
-    return values
+    return [positions[wanted] for wanted in names]
 
 
-def _codes(cells: Any, column: Column) -> np.ndarray:
-    codes = {category: code for code, category in enumerate(column.categories)}
-    if cells.implementation.is_pandas():  # whose categories need not be text
-        index, values = cells.to_native().factorize()
-        return np.array([codes.get(label(value), UNSEEN) for value in values])[index]
-    nw = narwhals()
-    cells = cells.cast(nw.String) if cells.dtype in (nw.Categorical, nw.Enum) else cells
+def _numbers(series: Any, name: str) -> np.ndarray:
+    """The cells that are not null."""
+    if not (series.dtype.is_numeric() or series.dtype.is_boolean()):
+        for value in series.drop_nulls().to_list():
+            if not is_number(value):
+                raise TypeError(
+                    f"column {series.name!r} of {name} holds {value!r}, and the imputer was "
+                    "fitted on numbers there; convert the column to numbers"
+                )
+    return floats(series)
+
+
+def _codes(series: Any, column: Column) -> np.ndarray:
+    """The codes of the cells that are not null."""
+    known = {category: float(code) for code, category in enumerate(column.categories)}
+
+    def codes(values: Any) -> list[float]:
+        return [known.get(label(value), UNSEEN) if value == value else np.nan for value in values]
+
+    cells = series.drop_nulls()
+    if cells.implementation.is_pandas():  # whose objects Narwhals cannot look up
+        index, values = cells.to_native().factorize(use_na_sentinel=False)
+        return np.array(codes(values))[index]
+    cells = _decoded(cells)
     values = cells.unique().to_list()
-    found = [codes.get(value, UNSEEN) if value == value else np.nan for value in values]
-    return cells.replace_strict(values, np.array(found, float).tolist()).to_numpy()
+    return cells.replace_strict(values, codes(values), return_dtype=narwhals().Float64).to_numpy()
+
+
+def _decoded(series: Any) -> Any:
+    """A categorical series as its values; any other as it is."""
+    nw, native = narwhals(), series.to_native()
+    if series.dtype not in (nw.Categorical, nw.Enum):
+        return series
+    if series.implementation.is_pyarrow():
+        return nw.from_native(native.cast(native.type.value_type), series_only=True)
+    return series.cast(nw.String)
 
 
 def _fill(series: Any, column: Column, rows: np.ndarray, fills: np.ndarray) -> Any:
@@ -176,15 +206,19 @@ def _fill_categorical(series: Any, rows: np.ndarray, values: list[Label]) -> Any
         native = native.cat.add_categories([v for v in dict.fromkeys(values) if v not in own])
         native.iloc[rows] = [own.get(value, value) for value in values]
         return nw.from_native(native, series_only=True)
-    text = series.cast(nw.String).scatter(rows.tolist(), values)
+    filled = _decoded(series).scatter(rows.tolist(), values)
     if series.dtype == nw.Enum:
-        return text.cast(nw.Enum(dict.fromkeys([*series.dtype.categories, *values])))
-    convert = getattr(text.to_native(), "astype" if series.implementation.is_pandas() else "cast")
-    dtype = native.type if series.implementation.is_pyarrow() else native.dtype
-    return nw.from_native(convert(dtype), series_only=True).alias(series.name)
+        return filled.cast(nw.Enum(dict.fromkeys([*series.dtype.categories, *values])))
+    if series.implementation.is_pyarrow():
+        native = filled.to_native().dictionary_encode().cast(native.type)
+    elif series.implementation.is_pandas():
+        native = filled.to_native().astype(native.dtype)
+    else:
+        native = filled.to_native().cast(native.dtype)
+    return nw.from_native(native, series_only=True).alias(series.name)
 
 
-def _representable(fills: np.ndarray, dtype: Any) -> np.ndarray:
+def _representable(fills: np.ndarray, dtype: Any) -> Any:
     """The nearest values that a column of `dtype` can hold."""
     name = type(dtype).__name__.lower().replace("128", "64")
     if dtype.is_boolean():
@@ -195,7 +229,7 @@ def _representable(fills: np.ndarray, dtype: Any) -> np.ndarray:
     if dtype.is_float():
         return fills.clip(np.finfo(name).min, np.finfo(name).max).astype(name)
     if dtype.is_decimal():
-        return np.array([Decimal(f"{fill:.{dtype.scale}f}") for fill in fills])
+        return [Decimal(f"{fill:.{dtype.scale}f}") for fill in fills]
     return fills
 
 

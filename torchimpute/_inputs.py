@@ -8,6 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+REMEDIES = {
+    "Series": "pass a data frame: to_frame() makes it a column, and to_frame().T a row",
+    "LazyFrame": "call collect() on it",
+}
+
 
 class Table(NamedTuple):
     """An array or tensor as the core takes it."""
@@ -17,9 +22,9 @@ class Table(NamedTuple):
     numpy: bool
 
     def filled(self, values: Tensor, indicator: bool = False) -> Any:
-        if indicator:
-            with torch.autocast(values.device.type, enabled=False):
-                values = torch.cat([values, self.x.isnan().to(values.dtype)], 1)
+        if indicator:  # `cat` would do, but autocast refuses it one half type inside the other
+            values = values.repeat(1, 2)
+            values[:, self.x.shape[1] :] = self.x.isnan()
         return self.rows(values)
 
     def cells(self, result: Tensor, blank: float) -> Any:
@@ -78,6 +83,10 @@ def _floats(data: Any, name: str) -> Tensor:
 
 
 def _from_array(data: Any, name: str) -> Tensor:
+    kind = type(data).__name__
+    if kind in REMEDIES or not (hasattr(data, "__array__") or isinstance(data, list | tuple)):
+        remedy = REMEDIES.get(kind, "pass a tensor, an array or a data frame")
+        raise TypeError(f"{name} is a {kind}, not a table; {remedy}")
     try:
         array = np.asarray(data)
         if array.dtype == object and not any(isinstance(cell, str | bytes) for cell in array.flat):
@@ -97,12 +106,12 @@ def _from_array(data: Any, name: str) -> Tensor:
 
 
 def _mask(observed: Any, shape: tuple[int, ...]) -> Tensor:
-    mask = observed if isinstance(observed, Tensor) else torch.from_numpy(np.array(observed))
-    if mask.dtype != torch.bool:
+    mask = observed if isinstance(observed, Tensor) else np.array(observed, order="C")
+    if mask.dtype != (torch.bool if isinstance(mask, Tensor) else bool):
         raise TypeError(f"observed has dtype {mask.dtype}; pass booleans, True where observed")
     if mask.shape != shape:
         raise ValueError(
             f"observed has shape {tuple(mask.shape)} and the table has shape {tuple(shape)}; "
             "pass one boolean for each cell"
         )
-    return mask
+    return torch.as_tensor(mask)

@@ -32,10 +32,10 @@ def prepare(x: Tensor, reference: Reference, options: Options) -> Filler:
     return Filler(reference, options, _kernels.choose(options, reference.donors.device, cells))
 
 
-def fill(x: Tensor, reference: Reference, options: Options) -> Tensor:
-    """x with its gaps filled; (rows, columns)."""
+def fill(x: Tensor, reference: Reference, options: Options, text: str) -> Tensor:
+    """x with its gaps filled. `text` is `to_text(options)`, which a tracer cannot work out."""
     if torch.compiler.is_compiling():
-        return _fill(x, list(reference.tensors().values()), _to_text(options))
+        return _fill(x, list(reference.tensors().values()), text)
     filler = prepare(x, reference, options)
     return _Fill.apply(x, filler) if x.requires_grad else core.fill(x, filler)
 
@@ -47,11 +47,11 @@ def pull_back(gradient: Tensor, x: Tensor, filler: Filler) -> Tensor:
 
     @torch.enable_grad()
     def work(x: Tensor, gradient: Tensor, n_gaps: int, memory: int) -> tuple[Tensor]:
-        wide = x.double() if again else x.detach().double().requires_grad_()
-        (values,) = plain.fill(wide, n_gaps, memory)
-        (found,) = torch.autograd.grad(values, wide, gradient.double(), create_graph=again)
+        x = x if again else x.detach().requires_grad_()
+        (values,) = plain.fill(x, n_gaps, memory)
+        (found,) = torch.autograd.grad(values, x, gradient, create_graph=again)
         largest = torch.finfo(x.dtype).max
-        return (found.clamp(-largest, largest).to(x.dtype),)
+        return (found.clamp(-largest, largest),)
 
     out = gradient.clone(memory_format=torch.contiguous_format)
     for rows, (part,) in plain.over(work, x, gradient, cost=BACKWARD_COST):
@@ -103,7 +103,7 @@ _pull_back.register_fake(lambda gradient, *_: gradient.new_empty(gradient.shape)
 _fill.register_autograd(_backward, setup_context=_remember)
 
 
-def _to_text(options: Options) -> str:
+def to_text(options: Options) -> str:
     return json.dumps(dataclasses.asdict(options))
 
 

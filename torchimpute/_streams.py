@@ -51,11 +51,11 @@ def sample(batches: Any, most: int | None) -> tuple[Any, Tensor]:
 
 
 def _inputs_of(batch: Any) -> Any:
-    """x from (x,) or (x, y), as a DataLoader yields them. Rows of one length are one batch."""
+    """x from (x,) or (x, y), as a DataLoader yields them. A list of rows is one batch."""
     if not isinstance(batch, list | tuple) or not batch or not getattr(batch[0], "shape", ()):
         return batch
     rows = len(batch[0].shape) == 1 and all(np.shape(row) == batch[0].shape for row in batch)
-    return batch if rows and len(batch) > 2 else batch[0]
+    return batch if rows and isinstance(batch, list) else batch[0]
 
 
 def _read(batch: Any, first: Any, start: int) -> Any:
@@ -85,5 +85,5 @@ def _layout(part: Any) -> Any:
 def _least(parts: list[Any], tags: list[np.ndarray], most: int) -> tuple[Any, np.ndarray]:
     tag = np.concatenate(tags)
     chosen = np.sort(tag[:, 0].argsort(kind="stable")[:most])
-    join = torch.cat if isinstance(parts[0], Tensor) else _frames.narwhals().concat
+    join = torch.cat if isinstance(parts[0], Tensor) else _frames.concat
     return join(parts)[chosen], tag[chosen]

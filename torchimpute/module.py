@@ -59,7 +59,7 @@ class Imputer(nn.Module):
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
-        self._options = Options.from_keywords(options)
+        self._configure(Options.from_keywords(options))
         self._fitted: Fitted | None = None
         self._device = _fitted.available(self._options.device) or torch.device("cpu")
 
@@ -80,7 +80,7 @@ class Imputer(nn.Module):
         """x with its gaps filled; (..., columns). Gaps are NaN, or False in `observed`."""
         fitted = self._state()
         table = fitted.read(x, observed)
-        values = _operator.fill(table.x, fitted.reference, self._options)
+        values = _operator.fill(table.x, fitted.reference, self._options, self._text)
         return table.filled(values, self._options.add_indicator)
 
     @torch.no_grad()
@@ -133,12 +133,15 @@ class Imputer(nn.Module):
         if fixed := sorted(overrides.keys() - free):
             raise TypeError(f"{fixed[0]} was fixed at fit; load can set {', '.join(free)}")
         imputer._restore(_storage.read(path), os.fspath(path))
-        imputer._options = dataclasses.replace(imputer._options, **overrides)
+        imputer._configure(dataclasses.replace(imputer._options, **overrides))
         return imputer
 
     def extra_repr(self) -> str:
         chosen, usual = vars(self._options), vars(Options())
         return ", ".join(f"{k}={v!r}" for k, v in chosen.items() if v != usual[k])
+
+    def _configure(self, options: Options) -> None:
+        self._options, self._text = options, _operator.to_text(options)
 
     def _state(self) -> Fitted:
         if self._fitted is None:
@@ -147,15 +150,16 @@ class Imputer(nn.Module):
 
     # Tensors made in inference mode could never take part in a backward pass.
     @torch.inference_mode(False)
-    @torch.no_grad()
     def _fit(self, x: Any, observed: Any, name: str, std: bool) -> Self:
-        self._fitted = _fitted.fit(x, observed, self._options, self._device, name, std)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            self._fitted = _fitted.fit(x, observed, self._options, self._device, name, std)
         self._device = self._fitted.reference.donors.device
         return self
 
     @torch.inference_mode(False)
     def _restore(self, state: Any, source: str) -> None:
-        self._fitted, self._options = _storage.unpack(state, self._options, source)
+        self._fitted, options = _storage.unpack(state, self._options, source)
+        self._configure(options)
         self._move(self._device)
 
     @torch.inference_mode(False)
@@ -201,4 +205,7 @@ def impute(x: Any, reference: Any = None, *, observed: Any = None, **options: An
         return imputer._fit(reference, None, "reference", std=False)(x, observed)
     if _streams.is_stream(x):
         raise TypeError("x holds batches; call Imputer().fit(batches), and then fill each batch")
+    if 0 in getattr(x, "shape", ())[:-1]:  # nothing to learn from, and nothing to fill
+        table = _fitted.read_alone(x, observed, imputer._options)
+        return table.filled(table.x.clone(), imputer._options.add_indicator)
     return imputer._fit(x, observed, "x", std=False)(x, observed)

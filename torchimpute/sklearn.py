@@ -20,7 +20,7 @@ __all__ = ["LLSImputer"]
 
 @documents_options
 class LLSImputer(TransformerMixin, BaseEstimator):
-    """Fills missing values by local least squares. A data frame comes back as a data frame.
+    """Fills missing values by local least squares. Fitted on data frames, it returns them.
 
     Args:
         missing_values: What marks a gap, besides NaN and null.
@@ -112,11 +112,10 @@ class LLSImputer(TransformerMixin, BaseEstimator):
         """X checked, with NaN or null in place of `missing_values`."""
         marker = self.missing_values
         marked = np.isscalar(marker) and marker == marker
-        if _frames.is_frame(X):
+        if _frames.is_frame(X) and (reset or self.imputer_.columns):
             return _frames.blanked(X, marker) if marked else X
         floats = [np.float64, np.float32, np.float16]
-        finite = False if marked and np.isinf(marker) else "allow-nan"
-        table = validate_data(self, X, reset=reset, dtype=floats, ensure_all_finite=finite)
+        table = validate_data(self, X, reset=reset, dtype=floats, ensure_all_finite=False)
         if marked:
             table = table.copy() if self.copy or reset or not table.flags.writeable else table
             table[table == marker] = np.nan
@@ -124,9 +123,7 @@ class LLSImputer(TransformerMixin, BaseEstimator):
 
     def _in_order(self, frame: Any) -> Any:
         """Exactly the columns of `fit`, in their order, since later steps go by position."""
-        if self.imputer_.columns is None:
-            return frame
-        names = [column.name for column in self.imputer_.columns]
+        names = [column.name for column in self.imputer_.columns or ()]
         return _frames.select(_frames.wrap(frame), names, "X").to_native()
 
     def _used(self) -> np.ndarray:

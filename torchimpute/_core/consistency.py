@@ -16,7 +16,7 @@ def check(reference: Reference, options: Options) -> None:
     encoding, tensors = reference.encoding, reference.tensors()
     (count, features), columns = reference.donors.shape, len(encoding.first)
     shapes = {
-        **dict.fromkeys(("source", "level", "offset", "scale", "mean"), (features,)),
+        **dict.fromkeys(("source", "level", "offset", "scale", "average", "mean"), (features,)),
         **dict.fromkeys(("first", "empty"), (columns,)),
         **dict.fromkeys(("fences", "bounds"), (2, columns)),
         **dict.fromkeys(("donors", "known"), (count, features)),
