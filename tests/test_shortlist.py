@@ -12,11 +12,13 @@ def table(kind, rng):
     x = rng.normal(size=(3001, 6))
     if kind == "clusters":  # far tighter than float32 resolves
         return x * 1e-3 + rng.choice([-30.0, 70.0], (len(x), 1))
+    if kind == "wild":
+        x[0] = 1e12
     return {"ties": x.round(), "tiny": x * 1e-21, "huge": x * 1e11}.get(kind, x)
 
 
 @pytest.mark.parametrize("share", [1.0, 0.7, 0.1])
-@pytest.mark.parametrize("kind", ["normal", "ties", "clusters", "tiny", "huge"])
+@pytest.mark.parametrize("kind", ["normal", "ties", "clusters", "tiny", "huge", "wild"])
 def test_neighbours_are_the_oracles(monkeypatch, kind, share):
     rng = np.random.default_rng(0)
     donors, wanted = table(kind, rng), rng.random((70, 6)) < 0.2

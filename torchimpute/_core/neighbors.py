@@ -13,7 +13,7 @@ import math
 import torch
 from torch import Tensor
 
-from .shortlist import Shortlister
+from .shortlist import Shortlister, middle
 
 SPARE_GROUPS = 2  # for minima that the product's rounding puts in the wrong order
 CACHED_PAIRS = 2**18  # a tile of distances that stays in a CPU's cache
@@ -136,7 +136,7 @@ def _group_minima(
     memory: int,
 ) -> Tensor:
     """The least d² in each run of `size` donors, as [r², r] · [w, -2wz] + Σwz²; (rows, groups)."""
-    centre = donors[:256].mean(0)
+    centre = middle(donors)
     z = z - centre
     factors = torch.cat([weights, -2 * weights * z], 1).T
     norms = (weights * z * z).sum(1)

@@ -31,9 +31,10 @@ class Shortlister(NamedTuple):
         block = min(BLOCK, (memory - 8 * width * (padded + 4096)) // (6 * padded + 200 * length))
         if not donors.is_cpu or count < 8 * length or min(rows, block) < FEWEST_ROWS:
             return None
-        if torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee"):
+        precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+        if precision not in ("none", "ieee"):
             return None
-        centre = donors[:: count // 256 + 1].mean(0)
+        centre = middle(donors)
         terms = donors.new_zeros(padded, 2 * width, dtype=torch.float32)
         for part, into in zip(donors.split(4096), terms[:count].split(4096), strict=True):
             torch.square(into[:, width:].copy_(part - centre), out=into[:, :width])
@@ -55,6 +56,12 @@ class Shortlister(NamedTuple):
         norms, doubt = (weights * z * z).sum(1), 5 * (2 * z.shape[1] + 8) * 2.0**-24
         floor = (torch.cat(cutoffs) + norms * (1 - doubt)) / (1 + doubt) - 1e-30
         return torch.cat(listed), floor
+
+
+def middle(donors: Tensor) -> Tensor:
+    """A centre about which products cancel little, even with a wild donor: a sample's medians."""
+    sample = donors[:: len(donors) // 63 + 1].sort(0).values
+    return sample[len(sample) // 2]
 
 
 def _least(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
