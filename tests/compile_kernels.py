@@ -18,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from torchimpute._core import local
-from torchimpute._kernels import triton_local, triton_prefill, triton_search
+from torchimpute._kernels import triton_local, triton_prefill, triton_scan, triton_search
 from torchimpute._options import Options
 
 
@@ -70,6 +70,7 @@ if __name__ == "__main__":
             get_current_target=lambda: GPUTarget("cuda", int(sys.argv[1]), 32),
         )
     )
+    triton_scan._is_hopper = lambda device: sys.argv[1] == "90"
     run = triton.JITFunction.run
     for job in sys.argv[2:]:
         triton.JITFunction.run = lambda *arguments, job=job, **keywords: report(

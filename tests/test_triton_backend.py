@@ -7,8 +7,10 @@ import sys
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 
 from torchimpute import impute
 from torchimpute._core import local, neighbors
@@ -16,7 +18,7 @@ from torchimpute._core.stages import Stages
 from torchimpute._kernels import cuda
 from torchimpute._options import Options
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 HERE, CPU = Path(__file__).parent, torch.device("cpu")
 KERNELS = {"_pack_donors", "_pack_rows", "_scan", "_select"}
@@ -24,8 +26,8 @@ KERNELS |= {"_pose", "_solve", "_consult", "_condition"}
 LEAST_SHARED = 99 * 1024  # for one program on sm_86 and sm_89; sm_80 has 163 KiB, sm_90 227
 
 # Width, K, gaps and method: the benchmark's job, and the largest tiles of each kernel.
-JOBS = ["32,64,14,auto", "63,64,16,auto", "127,32,32,rlls"]
-MORE = ["31,64,31,auto", "63,255,32,auto"]
+JOBS = ["32,64,14,auto", "63,64,32,auto", "127,32,32,rlls"]
+MORE = ["31,64,31,auto", "7,255,7,auto"]
 
 
 def python(*arguments, interpret):
@@ -37,6 +39,10 @@ def python(*arguments, interpret):
     return done.stdout
 
 
+@pytest.mark.skipif(
+    Version(triton.__version__) < Version("3.8") and Version(np.__version__) >= Version("2.4"),
+    reason="this Triton's interpreter needs NumPy below 2.4",
+)
 def test_the_kernels_pass_in_the_interpreter():
     file = HERE / "test_triton_kernels.py"
     summary = python("-m", "pytest", "-q", "-p", "no:cacheprovider", file, interpret=True)

@@ -15,7 +15,7 @@ from . import triton_ridge
 from .triton_tiles import at_least, launch, list_gaps, own_rows, padded
 
 MOST_NEIGHBORS = 64
-MOST_SLOPES = 1024  # features · gaps, both padded
+WIDEST = 32
 MARGIN = tl.constexpr(local.MARGIN)
 SHARPNESS = tl.constexpr(local.SHARPNESS)
 DOUBT = tl.constexpr(local.DOUBT)
@@ -28,12 +28,13 @@ def estimate(rows: local.Rows, reference: Reference, options: Options) -> local.
     """The local estimates of each row's gaps."""
     z, n_gaps, k = rows.z, rows.n_gaps, rows.neighbors.shape[1] - 1
     (count, width), penalties = z.shape, len(reference.alphas)
-    covered = width < k <= MOST_NEIGHBORS and padded(width) * padded(n_gaps) <= MOST_SLOPES
+    covered = width < k <= MOST_NEIGHBORS and width <= WIDEST
     covered = covered and triton_ridge.covers(width, n_gaps, penalties)
     if options.method != "auto" or not covered or z.requires_grad:
         return local.estimate(rows, reference, options, triton_ridge.solve)
 
-    tables = z, rows.observed, rows.weights, rows.neighbors, reference.donors
+    # Triton 3.6 cannot compile a float64 product whose operands depend on a narrower load.
+    tables = z, rows.observed.long(), rows.weights, rows.neighbors, reference.donors
     near = [*(table.contiguous() for table in tables), count, k, n_gaps]
     tile = {"WIDTH": width, "SIDE": padded(width), "K": padded(k), "GAPS": padded(n_gaps)}
     tile["num_warps"] = 4 if width <= 16 else 8
@@ -144,11 +145,6 @@ def _consult(
     j, m = tl.arange(0, SIDE)[None, :, None], tl.arange(0, GAPS)[None, None, :]
     row, gap = row[:, :, None], gap[:, None, :]
     real = (gap < WIDTH) & (m < n_gaps)
-    slopes = tl.load(solution + (row * WIDTH + j) * n_gaps + m, (j < WIDTH) & real, 0.0)
-    moved = targets - _product(differences * roots, slopes)  # to the row, along the fit
-    prediction = _mean(moved, shares)
-    residuals = moved - prediction
-
     if relevance is not None:
         telling = tl.load(relevance + gap * WIDTH + j, (j < WIDTH) & real, 0.0)
         spans = _product(tl.abs(differences), tl.sqrt(telling))
@@ -160,11 +156,15 @@ def _consult(
         taper = taper * ((tl.load(known + start + gap, real, 0) != 0).to(tl.float64) + 1e-6)
     votes = taper * tl.exp(-tl.minimum(spans, 20.0) * SHARPNESS)
     turnout = tl.sum(votes, 1, keep_dims=True) + TINY
-    variance = _mean(residuals * residuals, taper)
-
     cell = table + row * 5 * WIDTH + gap
+    tl.store(cell + 2 * WIDTH, _mean(targets, votes) / turnout, real)
+
+    slopes = tl.load(solution + (row * WIDTH + j) * n_gaps + m, (j < WIDTH) & real, 0.0)
+    moved = targets - _product(differences * roots, slopes)  # to the row, along the fit
+    prediction = _mean(moved, shares)
+    residuals = moved - prediction
+    variance = _mean(residuals * residuals, taper)
     tl.store(cell, prediction, real)
     tl.store(cell + WIDTH, prediction + _mean(residuals, votes) / (turnout + DOUBT), real)
-    tl.store(cell + 2 * WIDTH, _mean(targets, votes) / turnout, real)
     tl.store(cell + 3 * WIDTH, variance / at_least(tl.sum(taper, 1, keep_dims=True), TINY), real)
     tl.store(cell + 4 * WIDTH, tl.load(alpha + row * n_gaps + m, real, 0.0), real)

@@ -9,6 +9,7 @@ range and split into a high and a low half, and three products give about float3
 With Z = Σwz², the terms' sizes sum to at most 5(Z + d²), which bounds the error: see `doubt`.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -29,7 +30,7 @@ class Tile(NamedTuple):
     bins: int
     warps: int
     stages: int
-    registers: int  # for each thread; at 128, one program can add while another multiplies
+    registers: int  # for each thread on sm_90; at 128, one program adds while another multiplies
 
 
 # By padded width. Each fits the 99 KiB of shared memory that the smallest cards have.
@@ -105,14 +106,21 @@ def scan(rows: Packed, shifts: Tensor, donors: Packed, bins: int, layer_mask: in
     """(rows, 3, bins) int32: the least and second least distance, and room for a queue."""
     count, side = len(shifts), rows.halves.shape[2] // 2
     tile = TILES[side]
+    registers = tile.registers if _is_hopper(shifts.device) else 255
     minima = shifts.new_empty(count, 3, bins, dtype=torch.int32)
     # Programs that run together differ in their rows, and so share their donors in the cache.
     launch(
         _scan, count, *rows, shifts, *donors, minima, count, bins, len(donors.flags) // bins,
         layer_mask, SIDE=side, ROWS=tile.rows, BINS=tile.bins, across=bins // tile.bins,
-        num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
     )  # fmt: skip
     return minima
+
+
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    """Whether the tensor cores read shared memory. Elsewhere their operands take registers too."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def _allocate(count: int, side: int, device: torch.device) -> Packed:

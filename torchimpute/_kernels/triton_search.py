@@ -131,10 +131,15 @@ def _enqueue(
 
 
 @triton.jit
+def _any(flags: tl.tensor) -> tl.tensor:
+    return tl.max(flags.to(tl.int32)) > 0
+
+
+@triton.jit
 def _admit(best: tl.tensor, worst: tl.tensor, keys: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Let each of `keys` that is better replace the worst of the `best`."""
     key = tl.min(keys, 1, keep_dims=True)
-    while tl.max((key < worst).to(tl.int32)) > 0:
+    while _any(key < worst):
         best = tl.where(best == worst, tl.minimum(key, worst), best)
         keys = tl.where(keys == key, SPENT, keys)
         key, worst = tl.min(keys, 1, keep_dims=True), tl.max(best, 2, keep_dims=True)
@@ -167,8 +172,9 @@ def _select(
 
     # The lone candidates come first, and then the crowded bins, a layer at a time.
     total, across = lone + crowded * layers, tl.maximum(crowded, 1)
-    done, busy = 0, total > 0
-    while tl.max(busy.to(tl.int32)) > 0:
+    done = 0
+    # At distance 0 a key is an index, so k copies of the row end the search early.
+    while _any((done < total) & (worst >= tl.maximum(done - lone, 0) // across * bins)):
         turn = done + tl.arange(0, BLOCK)[None, :, None]
         later = tl.maximum(turn - lone, 0)
         entry = tl.where(turn < lone, turn, bins - 1 - later % across)
@@ -181,6 +187,4 @@ def _select(
         keys = distance.to(tl.int32, bitcast=True).to(tl.int64) << 32 | donor
         best, worst = _admit(best, worst, tl.where(valid & (keys < VACANT), keys, SPENT))
         done += BLOCK
-        # At distance 0 a key is an index, and k copies of the row end the search early.
-        busy = (done < total) & (worst >= tl.maximum(done - lone, 0) // across * bins)
     tl.store(found + row * k + rank, best, rank < k)
