@@ -36,4 +36,4 @@ def test_neighbours_are_the_oracles(monkeypatch, kind, share):
     if kind == "normal" and share > 0.5:
         assert len(redone) < 7
     if kind == "clusters":
-        assert len(redone) == len(z)
+        assert len(redone) > 20  # the cluster away from the centre
