@@ -119,3 +119,10 @@ def test_the_shell_prints_what_python_finds(shell):
 def test_names_cannot_drive_the_terminal():
     text = str(evaluate(pd.DataFrame(numbers(), columns=["a\x1b[2J", "b\nc", "d", "e"])))
     assert "\na\\x1b[2J " in text and "\nb\\nc " in text
+
+
+def test_warnings_name_the_columns():
+    table = frame()[["id", "kind", "x"]]
+    table.loc[:0, "x"] = 1e9
+    with pytest.warns(UserWarning, match="far from all the others in column 'x'"):
+        evaluate(table)

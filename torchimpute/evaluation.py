@@ -9,21 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _fitted, _frames, _streams, metrics
-from ._columns import Column, Label, used
+from . import _fitted, _frames, _operator, metrics
+from ._columns import Column, Label
+from ._core import fill
 from ._core.baselines import fill_by_knn, fill_by_mean
-from ._core.encoding import TooManyCategories
 from ._core.seeded import some_rows
-from ._inputs import read_array, refuse_infinity
 from ._options import Options
-from .module import Imputer, documents_options
+from .module import documents_options
 
 METHODS = ("torchimpute", "knn", "mean")
 MOST_ROWS = 5000  # in which cells are hidden
 NINETY = 1.645  # deviations on each side of a 90% interval
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Evaluation:
     """What `evaluate` found. Print it for a table.
 
@@ -109,47 +108,29 @@ def evaluate(x: Any, *, hide: float = 0.1, seed: int = 0, **options: Any) -> Eva
     """
     if not 0 < hide < 1:
         raise ValueError(f"hide={hide!r} is not valid; use a share between 0 and 1, such as 0.1")
-    table, surveyed, chosen = _read(x, Options.from_keywords(options))
-    columns = used(surveyed)
-    categorical = [j for j, column in enumerate(columns) if column.role == "category"]
+    given = _fitted.prepare(x, None, Options.from_keywords(options), "x")
+    categorical, home = given.categorical, given.x.device
+    table = given.x[some_rows(len(given.x), given.options.max_reference, home)].cpu().double()
+    columns = [
+        Column(name, "category" if j in categorical else "number")
+        for j, name in enumerate(given.names)
+    ]
     rows, hidden = _hide(table, hide, seed)
     truth = table[rows]
     shown = table.index_copy(0, rows, truth.masked_fill(hidden, torch.nan))
-    try:
-        imputer = Imputer(**vars(chosen) | {"categorical": categorical}).fit(shown)
-    except TooManyCategories as error:
-        raise TooManyCategories(str(columns[int(error.column)].name), error.count) from None
-    found = imputer.explain(shown[rows])
+    fitted = _fitted.learn(given._replace(x=shown, columns=None, numbers=None), home, std=True)
+    found = fill.explain(shown[rows], _operator.prepare(shown, fitted.reference, given.options))
     knn = fill_by_knn(shown[rows], hidden, shown, categorical)
     mean = fill_by_mean(shown[rows], shown, categorical)
     fills = dict(zip(METHODS, (found.values, knn, mean), strict=True))
     scores = _scores(columns, table.isnan(), truth, hidden, fills, found.std)
-    passed = {column.name: column.reason for column in surveyed if column.role == "passed"}
+    passed = {c.name: c.reason for c in given.columns or () if c.role == "passed"}
     return Evaluation(len(table), scores, passed, columns, table.isnan(), truth, hidden, fills)
 
 
 def printable(name: object) -> str:
     """A name on one line, without the characters that a terminal would obey."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(name))
-
-
-def _read(x: Any, options: Options) -> tuple[Tensor, Sequence[Column], Options]:
-    """The usable columns as float64 on the CPU, every column's role, and options to match."""
-    if _streams.is_stream(x):
-        x, _ = _streams.sample(x, options.max_reference)
-    if _frames.is_frame(x):
-        frame = _frames.wrap(x)
-        columns = _fitted._survey(frame, options)
-        table, options = _frames.read(frame, columns).x, _fitted._for_used(options, columns)
-    else:
-        table = read_array(x).x.detach()
-        declared = _fitted._positions(options, range(table.shape[1]))
-        roles = ["category" if j in declared else "number" for j in range(table.shape[1])]
-        columns = tuple(Column(j, role) for j, role in enumerate(roles))
-    refuse_infinity(table, "x", [column.name for column in used(columns)])
-    options = dataclasses.replace(options, device=options.device or table.device)
-    table = table[some_rows(len(table), options.max_reference, table.device)]
-    return table.cpu().double(), columns, options
 
 
 def _hide(table: Tensor, share: float, seed: int) -> tuple[Tensor, Tensor]:
