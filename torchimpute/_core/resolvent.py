@@ -30,7 +30,7 @@ def resolve(gram: Tensor, right: Tensor, alphas: Tensor) -> Path:
     unstable where G is singular. Small batches and gradients take a Cholesky factor for each λ.
     """
     few = alphas.numel() * gram.shape[1] <= (2**12 if gram.is_cpu else 2**19)
-    if few or alphas.shape[1] == 1 or gram.requires_grad:
+    if few or alphas.shape[1] == 1 or gram.requires_grad or right.requires_grad:
         return by_cholesky(gram, right, alphas)
     return by_tridiagonal(gram, right, alphas)
 
@@ -68,24 +68,30 @@ def by_tridiagonal(gram: Tensor, right: Tensor, alphas: Tensor) -> Path:
     # T + λI = L D Lᵀ, with `ratios` under L's diagonal.
     pivots = t.diagonal().T[:, None] + alphas.T  # (n, penalties, rows)
     ratios = torch.zeros_like(pivots)
-    x = c[:, :, None].repeat(1, 1, alphas.shape[1], 1)  # (n, targets, penalties, rows)
+    x = c.new_empty(*c.shape[:2], *pivots.shape[1:])  # (n, targets, penalties, rows)
+    x[0] = c[0, :, None]
     for i in range(n - 1):
         torch.div(t[i + 1, i], pivots[i], out=ratios[i])
         pivots[i + 1].addcmul_(ratios[i], t[i + 1, i], value=-1)
-        x[i + 1].addcmul_(ratios[i], x[i], value=-1)
-    x /= pivots[:, None]
+        torch.addcmul(c[i + 1, :, None], ratios[i], x[i], value=-1, out=x[i + 1])
     diagonal = pivots.reciprocal_()  # becomes the diagonal of the inverse
-    for i in reversed(range(n - 1)):
-        x[i].addcmul_(ratios[i], x[i + 1], value=-1)
-        diagonal[i].addcmul_(ratios[i].square(), diagonal[i + 1])
+    fit, norm = torch.zeros_like(x[0]), torch.zeros_like(x[0])
+    for i, line in reversed(list(enumerate(x))):
+        line *= diagonal[i]
+        if i < n - 1:
+            line.addcmul_(ratios[i], x[i + 1], value=-1)
+            diagonal[i].addcmul_(ratios[i].square(), diagonal[i + 1])
+        fit.addcmul_(line, c[i, :, None])
+        norm.addcmul_(line, line)
 
     def mix(weights: Tensor) -> Tensor:
-        mixed = (x * weights.permute(2, 1, 0).contiguous()).sum(2)
+        mixed = torch.zeros_like(c)
+        for a, weight in enumerate(weights.permute(1, 2, 0).contiguous()):
+            mixed.addcmul_(x[:, :, a], weight)
         for i, mirror in reversed(list(enumerate(mirrors))):
             _reflect(mixed[i + 1 :], mirror)
         return mixed.permute(2, 0, 1).contiguous()
 
-    fit, norm = (x * c[:, :, None]).sum(0), x.square().sum(0)
     return Path(fit.permute(2, 1, 0), norm.permute(2, 1, 0), diagonal.sum(0).T, mix)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-FAN = 4  # groups of donors merge this many at a time
+FAN = 8  # groups of donors merge this many at a time
 BLOCK = 64  # rows for each product
 FEWEST_ROWS = 16  # for a product to repay the making of its terms
 
