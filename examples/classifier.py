@@ -10,7 +10,7 @@ from torch import nn
 
 from torchimpute import Imputer
 
-SEEDS, EPOCHS = 5, 10
+SEEDS, EPOCHS = 5, 4
 
 
 def accuracy(first_layer, x_train, x_test, y_train, y_test, seed):
@@ -18,7 +18,7 @@ def accuracy(first_layer, x_train, x_test, y_train, y_test, seed):
     model = nn.Sequential(first_layer, nn.Linear(30, 32), nn.ReLU(), nn.Linear(32, 2))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for _ in range(EPOCHS):
-        for rows in torch.randperm(len(x_train)).split(64):
+        for rows in torch.randperm(len(x_train)).split(32):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(x_train[rows]), y_train[rows]).backward()
             optimizer.step()

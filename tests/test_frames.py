@@ -303,3 +303,9 @@ def test_frames_that_are_ambiguous_or_not_computed():
         Imputer().fit(pl.LazyFrame({"x": X}))
     with pytest.raises(TypeError, match="to_frame"):
         Imputer().fit(gappy(columns=2))(pd.Series({"b": 1.0, "a": np.nan}))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_wide_pandas_frame_is_not_fragmented():
+    x = gappy(10, 150, 0.1).numpy()
+    assert impute(pd.DataFrame(x), add_indicator=True).assign(more=1).shape == (10, 301)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from gappy import gappy
+from torch.autograd import forward_ad
 
 from torchimpute import Imputer
 
@@ -95,3 +96,9 @@ def test_only_the_input_is_kept_for_backward_and_nothing_without_it(route):
 def test_a_batch_without_gaps_passes_its_gradient_on(route, rows):
     x = gappy(rows, missing=0)
     assert gradient(Imputer(**route).fit(gappy()), x).equal(torch.ones_like(x))
+
+
+def test_the_forward_mode_is_refused_rather_than_wrong():
+    imputer, x = Imputer().fit(gappy()), gappy(seed=1)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        imputer(forward_ad.make_dual(x, torch.ones_like(x)))

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -54,10 +54,19 @@ class Fitted(NamedTuple):
             )
 
 
-def fit(
-    data: Any, observed: Any, options: Options, home: torch.device, name: str, std: bool
-) -> Fitted:
-    """Learn from a table, a frame or batches, on `home` unless the options or the data differ."""
+class Prepared(NamedTuple):
+    """A checked table that a reference can be learnt from."""
+
+    x: Tensor  # (rows, used columns)
+    names: Sequence[Label]  # of those columns; an array's are their positions
+    columns: tuple[Column, ...] | None
+    categorical: list[int]
+    options: Options  # with bounds for x's columns alone
+    numbers: Tensor | None  # each row's place in its stream
+
+
+def prepare(data: Any, observed: Any, options: Options, name: str) -> Prepared:
+    """Read a table, a frame or batches, and decide what each column is."""
     numbers = None
     if _streams.is_stream(data):
         if observed is not None:
@@ -76,12 +85,19 @@ def fit(
         x, names, columns = table.x.detach(), list(range(table.x.shape[1])), None
         categorical = _positions(options, names)
     refuse_infinity(x, name, names)
+    return Prepared(x, names, columns, categorical, options, numbers)
+
+
+def learn(prepared: Prepared, home: torch.device, std: bool) -> Fitted:
+    """Fit on the options' device, else on the table's GPU, else on `home`. Warn once."""
+    x, names, columns, categorical, options, numbers = prepared
     x = x.to(available(options.device) or (x.device if x.is_cuda else home))
     stages = _kernels.choose(options, x.device, x.numel())
     try:
         reference, problems = fitting.fit(x, categorical, options, stages, std=std)
     except TooManyCategories as error:
-        raise TooManyCategories(names[int(error.column)], error.count) from None
+        column = names[int(error.column)]
+        raise TooManyCategories(cast(int | str, column), error.count) from None
     if numbers is not None:
         reference = reference._replace(rows=numbers.to(x.device)[reference.rows])
     _warn(_notices(problems, names, columns or (), options))

@@ -242,7 +242,10 @@ def _replace(frame: Any, series: list[Any]) -> Any:
     """A native frame like the Narwhals `frame`, with `series` in place of their namesakes."""
     if not frame.implementation.is_pandas():
         return (frame.with_columns(series) if series else frame.clone()).to_native()
-    out = frame.to_native().copy()  # keeps what only pandas has: attrs, column levels
-    for one in series:
-        out[one.name] = one.to_native().set_axis(out.index)
-    return out
+    # Narwhals would lose what only pandas has: attrs, column levels, names that are not text.
+    native, pandas = frame.to_native(), frame.implementation.to_native_namespace()
+    new = {one.name: one.to_native().set_axis(native.index) for one in series}
+    kept = [new.pop(name, cells) for name, cells in native.items()]
+    out = pandas.concat([*kept, *new.values()], axis=1, ignore_index=True).copy()
+    out.columns = native.columns.append(pandas.Index(new)) if new else native.columns
+    return out.__finalize__(native)

@@ -101,7 +101,7 @@ def _from_array(data: Any, name: str) -> Tensor:
             "convert them, or pass a data frame, where text columns are categories"
         )
     dtype = np.float64 if array.dtype == np.longdouble else array.dtype.newbyteorder("=")
-    array = np.require(array, dtype, "CW")
+    array = np.require(array, dtype, ["C", "W"])
     return torch.from_numpy(array if min(array.strides, default=0) >= 0 else array.copy())
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from . import _kernels
 from ._core import fill as core
@@ -37,7 +38,9 @@ def fill(x: Tensor, reference: Reference, options: Options, text: str) -> Tensor
     if torch.compiler.is_compiling():
         return _fill(x, list(reference.tensors().values()), text)
     filler = prepare(x, reference, options)
-    return _Fill.apply(x, filler) if x.requires_grad else core.fill(x, filler)
+    if x.requires_grad or unpack_dual(x).tangent is not None:  # _Fill refuses the forward mode
+        return _Fill.apply(x, filler)
+    return core.fill(x, filler)
 
 
 def pull_back(gradient: Tensor, x: Tensor, filler: Filler) -> Tensor:

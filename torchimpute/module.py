@@ -152,7 +152,8 @@ class Imputer(nn.Module):
     @torch.inference_mode(False)
     def _fit(self, x: Any, observed: Any, name: str, std: bool) -> Self:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            self._fitted = _fitted.fit(x, observed, self._options, self._device, name, std)
+            prepared = _fitted.prepare(x, observed, self._options, name)
+            self._fitted = _fitted.learn(prepared, self._device, std)
         self._device = self._fitted.reference.donors.device
         return self
 
