@@ -158,6 +158,15 @@ def test_pandas_keeps_its_labels(columns):
     assert imputer(frame).attrs == {"unit": "mm"}
 
 
+@pytest.mark.parametrize("name", ["^b.*$", "*"])
+def test_a_name_that_polars_takes_for_a_pattern(name):
+    x = gappy().numpy()
+    columns = dict(zip(["a", name, "^c", "d$"], x.T, strict=True))
+    with pytest.raises(ValueError, match="for a pattern; rename it"):
+        impute(pl.DataFrame(columns))
+    np.testing.assert_array_equal(impute(pa.table(columns)).to_pandas(), impute(x))
+
+
 def test_columns_are_matched_by_name(make):
     data = {"x": X, "y": alternating(1.5, 7.5), "s": alternating("a", "b")[::-1]}
     imputer = Imputer().fit(pd.DataFrame(data))

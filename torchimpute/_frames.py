@@ -28,7 +28,12 @@ def is_frame(data: Any) -> bool:
 
 
 def wrap(data: Any) -> Any:
-    return narwhals().from_native(data, eager_only=True)
+    frame = narwhals().from_native(data, eager_only=True)
+    if frame.implementation.is_polars():
+        for name in frame.columns:
+            if name == "*" or (name.startswith("^") and name.endswith("$")):
+                raise ValueError(f"Polars takes the column name {name!r} for a pattern; rename it")
+    return frame
 
 
 class Frame(NamedTuple):

@@ -74,31 +74,26 @@ def _spread(x: Tensor, keys: Tensor, filler: Filler, n_gaps: int, memory: int) -
     fit = local.regress(rows, near, reference, filler.options)
     residuals, shares = near.gaps.put(fit.residuals), fit.shares[..., None]
 
+    # A donor's guessed cell scatters less than an observed one, so noise makes up the lack.
     guessed = torch.zeros_like(residuals)
     if reference.known.numel():
         guessed = (~gather(reference.known, rows.neighbors.clamp_min(0))).double()
     trust = shares * (1 - guessed + 1e-6)
     trust = trust / trust.sum(1, keepdim=True)
-    squares = residuals.square()
-    copied = (shares * squares).sum(1, keepdim=True)
-    lack = ((trust * squares).sum(1, keepdim=True) - copied).clamp_min(0)
-    top_ups = guessed * lack / ((shares * guessed).sum(1, keepdim=True) + TINY) + FLAT
+    lack = ((trust - shares) * residuals.square()).sum(1, keepdim=True).clamp_min(0)
+    top_ups = (guessed * lack / (shares.mT @ guessed + TINY) + FLAT).sqrt()
+
     z = filler.blend(guess.estimates)[:, None]
     dissent = (filler.clip(guess.estimates) - z) * reference.blend.sqrt() * ~rows.observed[:, None]
     influence = UNSEEN * torch.cat([trust * _leverage(rows, near, fit) * residuals, dissent], 1)
     estimates = len(reference.donors) + torch.arange(dissent.shape[1], device=x.device)
     sources = torch.cat([rows.neighbors, estimates.expand(len(x), -1)], 1)
-    total = copied + shares.mT @ top_ups + influence.square().sum(1, keepdim=True)
-    gain = (filler.variance(guess)[:, None] / total).sqrt()
-    return Spread(
-        z,
-        fit.shares,
-        near.donors,
-        residuals * gain,
-        top_ups.sqrt() * gain,
-        sources,
-        influence * gain,
-    )
+
+    own = shares.mT @ (residuals.square() + top_ups.square())
+    shared = influence.square().sum(1, keepdim=True)
+    gain = (filler.variance(guess)[:, None] / (own + shared)).sqrt()
+    residuals, top_ups, influence = residuals * gain, top_ups * gain, influence * gain
+    return Spread(z, fit.shares, near.donors, residuals, top_ups, sources, influence)
 
 
 def _leverage(rows: local.Rows, near: local.Neighborhood, fit: local.Regression) -> Tensor:
