@@ -24,7 +24,7 @@ from .numba_lanes import (
     prefetch,
     smaller,
 )
-from .numba_launch import array, inlined, kernel, launch, step
+from .numba_launch import array, builder, inlined, kernel, launch, step
 from .numba_tree import FAN, LEAF, Tree, tree_of
 
 BLOCK = 64  # rows that screen a leaf while it is in cache; one bit each in a mask
@@ -56,6 +56,7 @@ class Job(NamedTuple):
     weights: ndarray
     wanted: ndarray
     donors: ndarray
+    homes: ndarray  # (rows, SEED_BRANCHES) the branches whose means are nearest
     found: ndarray  # (rows, k) the result
 
 
@@ -69,8 +70,7 @@ class Block(NamedTuple):
     seeded: ndarray  # (branches, BLOCK) a bit for each leaf that the row has seen
     distances: ndarray  # (BLOCK, pool / FAN, FAN) screened
     members: ndarray  # (BLOCK, pool) the donors that they belong to
-    guide: ndarray  # (SEED_BRANCHES + ⌈branches / FAN⌉, FAN) distances to the means of boxes
-    chosen: ndarray  # (SEED_BRANCHES,) the branches whose means are nearest
+    guide: ndarray  # (SEED_BRANCHES, FAN) distances to the means of leaves
     visitors: ndarray  # (FAN,) for each leaf of a branch, a bit for each row that needs it
     totals: ndarray  # (BLOCK, LEAF) the distances to one leaf
     keys: ndarray  # (pool,) exact distance and index
@@ -80,25 +80,36 @@ def search(
     z: Tensor, weights: Tensor, wanted: Tensor, donors: Tensor, known: Tensor, k: int, memory: int
 ) -> Tensor:
     tree = tree_of(donors, known)
-    points, scales, table = array(z), array(weights), array(donors)
     gaps = array(wanted)
     if not known.numel():  # every donor offers every feature, so any one will do
         gaps = np.zeros_like(gaps)
         gaps[:, 0] = True
-    found = np.empty((len(z), k), np.int64)
-
-    def task(rows: slice) -> None:
-        _search(Job(points[rows], scales[rows], gaps[rows], table, found[rows]), tree)
-
+    homes, found = (np.empty((len(z), n), np.int64) for n in (SEED_BRANCHES, k))
+    job, rows = Job(array(z), array(weights), gaps, array(donors), homes, found), np.arange(len(z))
+    launch(lambda part: _locate(job, tree, rows[part]), len(z), tree.branch_boxes.size // 8)
+    rows = homes[:, 0].argsort()  # a block's rows then need the same leaves, which stay in cache
     scratch = BLOCK * (16 * z.shape[1] + 24 * k + 4 * len(tree.leaf_boxes) + 2048)
-    launch(task, len(z), donors.numel() // 8, max(1, memory // scratch))
+    threads = max(1, memory // scratch)
+    launch(lambda part: _search(job, tree, rows[part]), len(z), donors.numel() // 8, threads)
     return torch.from_numpy(found)
 
 
 @kernel
-def _search(job: Job, tree: Tree) -> None:
-    (rows, k), width = job.found.shape, job.z.shape[1]
-    size, pool = min(rows, BLOCK), (2 * k + 2 * LEAF + FAN) // FAN * FAN
+def _locate(job: Job, tree: Tree, rows: ndarray) -> None:
+    boxes, terms = lanes(tree.branch_boxes, FAN), np.empty(job.z.shape[1], TERM)
+    guide = np.empty((len(boxes), FAN), np.float32)
+    for row in rows:
+        own = terms[: _list_terms(job, tree, row, terms)]
+        for group in range(len(boxes)):
+            lanes(guide, FAN)[group] = _to_means(boxes[group], own)
+        for i in range(SEED_BRANCHES):
+            job.homes[row, i] = _take_least(guide)
+
+
+@kernel
+def _search(job: Job, tree: Tree, rows: ndarray) -> None:
+    k, width = job.found.shape[1], job.z.shape[1]
+    size, pool = min(len(rows), BLOCK), (2 * k + 2 * LEAF + FAN) // FAN * FAN
     block = Block(
         np.empty(size, STATE),
         np.empty((size, width), TERM),
@@ -107,39 +118,63 @@ def _search(job: Job, tree: Tree) -> None:
         np.empty((len(tree.leaf_boxes), size), np.uint16),
         np.empty((size, pool // FAN, FAN), np.float32),
         np.empty((size, pool), np.uint32),
-        np.empty((SEED_BRANCHES + len(tree.branch_boxes), FAN), np.float32),
-        np.empty(SEED_BRANCHES, np.int64),
+        np.empty((SEED_BRANCHES, FAN), np.float32),
         np.empty(FAN, np.uint64),
         np.empty((size, LEAF), np.float32),
         np.empty(pool, np.int64),
     )
-    for start in range(0, rows, size):
-        count = min(size, rows - start)
+    for start in range(0, len(rows), size):
+        count = min(size, len(rows) - start)
         block.seeded[:] = 0
         for slot in range(count):
-            _begin(job, tree, block, start + slot, slot)
+            _begin(job, tree, block, rows[start + slot], slot)
             _seed(job, tree, block, slot)
-        for branch in range(len(tree.leaf_boxes)):
+        for branch in _route(block, count, len(tree.leaf_boxes)):
             _sweep(job, tree, block, count, branch)
         for slot in range(count):
             _thin(block, slot, k)
             _rank(job, block, slot)
 
 
+@builder
+def _route(block: Block, count: int, branches: int) -> ndarray:
+    """The branches that some row needs. The most needed come first, since they lower the limits."""
+    demand = np.zeros(block.bounds.shape[1:], np.float32)
+    totals, bounds = lanes(demand, FAN), lanes(block.bounds, FAN)
+    for slot in range(count):
+        limit = block.state[slot].limit
+        for group in range(len(totals)):
+            share = bounds[slot, group] * (1 / limit)
+            totals[group] += if_less(limit, bounds[slot, group], 0.0, 1.01 - share)
+    needed = np.flatnonzero(demand.ravel()[:branches])
+    return needed[np.argsort(-demand.ravel()[needed])]
+
+
+@step
+def _list_terms(job: Job, tree: Tree, row: int, terms: ndarray) -> int:
+    """Write a term for each of the row's features that has weight, and count them."""
+    count = 0
+    for j in range(job.z.shape[1]):
+        term, scale = terms[count], np.sqrt(job.weights[row, j])
+        term.feature, term.scale, term.scaled = j, scale, scale * (job.z[row, j] - tree.centre[j])
+        count += scale > 0
+    return count
+
+
 @step
 def _begin(job: Job, tree: Tree, block: Block, row: int, slot: int) -> None:
-    state, terms, gaps, size, even = block.state[slot], 0, 0, 0.0, True
+    state, gaps, size, even = block.state[slot], 0, 0.0, True
+    terms = block.terms[slot, : _list_terms(job, tree, row, block.terms[slot])]
+    for term in terms:
+        size, even = size + term.scaled * term.scaled, even & (term.scale == 1)
     for j in range(job.z.shape[1]):
-        term, scale = block.terms[slot, terms], np.sqrt(job.weights[row, j])
-        term.feature, term.scale, term.scaled = j, scale, scale * (job.z[row, j] - tree.centre[j])
         block.wanted[slot, gaps] = j
-        terms, gaps = terms + (scale > 0), gaps + job.wanted[row, j]
-        size, even = size + term.scaled * term.scaled, even & ((scale == 0) | (scale == 1))
-    state.row, state.terms, state.wanted, state.even, state.pooled = row, terms, gaps, even, 0
+        gaps += job.wanted[row, j]
+    state.row, state.terms, state.wanted, state.even, state.pooled = row, len(terms), gaps, even, 0
     state.latest, state.limit = len(job.donors), UNBOUNDED if gaps else -1.0
-    state.head, state.slack = min(terms, HEAD), 1e-6 * np.sqrt(size)
-    if terms > HEAD:
-        _lead(block.terms[slot, :terms])
+    state.head, state.slack = min(len(terms), HEAD), 1e-6 * np.sqrt(size)
+    if len(terms) > HEAD:
+        _lead(terms)
 
 
 @step
@@ -160,18 +195,16 @@ def _seed(job: Job, tree: Tree, block: Block, slot: int) -> None:
     """Screen the few leaves whose means are nearest, so that the sweep begins with a low limit."""
     terms, guide = block.terms[slot, : block.state[slot].terms], lanes(block.guide, FAN)
     boxes, k = lanes(tree.branch_boxes, FAN), job.found.shape[1]
+    homes = job.homes[block.state[slot].row]
     for group in range(len(boxes)):
         lanes(block.bounds, FAN)[slot, group] = _bound(boxes[group], terms)
-        guide[SEED_BRANCHES + group] = _to_means(boxes[group], terms)
-    for i in range(SEED_BRANCHES):
-        block.chosen[i] = branch = _take_least(block.guide[SEED_BRANCHES:])
-        guide[i] = _to_means(lanes(tree.leaf_boxes, FAN)[branch], terms) + (
-            np.inf if branch < 0 else 0
-        )
+    for i, branch in enumerate(homes):
+        absent = np.inf if branch < 0 else 0.0
+        guide[i] = _to_means(lanes(tree.leaf_boxes, FAN)[branch], terms) + absent
     for _ in range(2 + 3 * k // LEAF):
-        least = _take_least(block.guide[:SEED_BRANCHES])
+        least = _take_least(block.guide)
         if least >= 0:
-            branch, leaf = block.chosen[least // FAN], least % FAN
+            branch, leaf = homes[least // FAN], least % FAN
             block.seeded[branch, slot] |= 1 << leaf
             _screen(job, tree, block, ONE << np.uint64(slot), branch * FAN + leaf)
     _thin(block, slot, k)
