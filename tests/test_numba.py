@@ -22,6 +22,8 @@ from torchimpute._options import Options
 
 NOBODY = torch.empty(0, dtype=torch.bool)
 
+x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="reads x86 assembly")
+
 
 def gappy(rows, columns):
     rng = np.random.default_rng(0)
@@ -63,7 +65,8 @@ SHAPES = {
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(
-    ("count", "width", "k"), [(17_001, 3, 65), (3_000, 21, 1), (2_049, 5, 700)]
+    ("count", "width", "k"),
+    [(17_001, 3, 65), (3_000, 21, 1), (2_049, 5, 700), (5_000, 12, 20), (1_100, 128, 65)],
 )
 def test_pruning_and_screening_lose_no_neighbour(shape, count, width, k):
     rng = np.random.default_rng(count)
@@ -87,6 +90,47 @@ def test_the_leaves_are_compact_enough_to_prune():
     sides = tree.leaf_boxes[:, :, 1] - tree.leaf_boxes[:, :, 0]
     assert sides.prod(1).sum() < 1  # they tile the unit square, with no overlap
     assert sides.max() < 0.2
+
+
+def test_each_cell_lies_in_a_bin_of_its_own_few():
+    donors = torch.tensor(np.random.default_rng(0).standard_cauchy((4096, 3)))
+    tree = numba_tree.tree_of(donors, NOBODY)
+    for j, (low, high) in enumerate(tree.bins):
+        codes, cells = tree.codes[:, j].ravel(), tree.leaves[:, j].ravel()
+        assert (low[codes] <= cells).all() and (cells <= high[codes]).all()
+        assert (high[:-1] < low[1:]).all()
+        assert np.bincount(codes).max() < len(cells) / 8
+
+
+LOOK_UP = """if True:
+    import numba, numpy as np
+    from torchimpute._kernels.numba_lanes import lanes, look_up
+    @numba.njit("(uint8[:, ::1], uint8[:, ::1])")
+    def replace(table, codes):
+        lanes(codes, 64)[0] = look_up(lanes(table, 16)[0], lanes(codes, 64)[0])
+    table, codes = np.random.default_rng(0).integers(1, 16, (2, 1, 64), np.uint8)
+\n"""
+
+
+def test_look_up_is_exact_or_else_zero():
+    run = (
+        LOOK_UP
+        + """if True:
+    expected = table[0, codes]
+    replace(table[:, :16].copy(), codes)
+    print("exact" if (codes == expected).all() else codes.max())
+    """
+    )
+    able = "+avx2" in numba.core.codegen.get_host_cpu_features()
+    assert python(run) == ("exact" if able else "0")
+    assert python(run, NUMBA_CPU_NAME="generic") == "0"
+
+
+@x86
+def test_look_up_is_one_instruction_with_avx512():
+    show = LOOK_UP + "print(replace.inspect_asm(replace.signatures[0]))"
+    code = python(show, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES="+avx2,+avx512bw")
+    assert set(re.findall(r"vpshufb\s.*%(.)mm", code)) == {"z"}
 
 
 def test_a_tree_lives_as_long_as_its_imputer():
@@ -182,12 +226,12 @@ def test_kernels_run_where_no_cache_can_be_written():
     assert python(read_only + CONDITION) == "[[0.0, 1.0]] 0"
 
 
-@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="reads x86 assembly")
+@x86
 def test_the_hot_loops_use_vector_instructions():
     @numba.njit
     def screen(leaf, terms):
         leaf = lanes(leaf, LEAF)
-        leaf[0] = numba_search._add(leaf[0], leaf, terms, 0, len(terms), False)
+        leaf[0] = numba_search._measure(leaf, terms, len(terms), False)
 
     @numba.njit
     def gram(a):

@@ -5,7 +5,7 @@ compiles to vector instructions on any CPU without relying on LLVM's loop vector
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -16,9 +16,14 @@ from numba.np.arrayobj import populate_array
 
 Emit = Callable[..., ir.Value]
 
+SHUFFLES = {
+    "+avx512bw": ("llvm.x86.avx512.pshuf.b.512", 64),
+    "+avx2": ("llvm.x86.avx2.pshuf.b", 32),
+}
+
 
 class Lanes(types.Type):
-    def __init__(self, scalar: types.Float, width: int) -> None:
+    def __init__(self, scalar: types.Number, width: int) -> None:
         self.scalar, self.width = scalar, width
         super().__init__(f"{scalar}x{width}")
 
@@ -84,18 +89,23 @@ def _binary(emit: Emit, result: Any = None) -> Any:
     return intrinsic(lambda typing, a, b: _typed(emit, a, b, result=result))
 
 
+def _call(builder: ir.IRBuilder, name: str, *args: ir.Value) -> ir.Value:
+    kind = ir.FunctionType(args[0].type, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
 def _llvm(name: str) -> Emit:
     def emit(builder: ir.IRBuilder, *args: ir.Value) -> ir.Value:
         vector = args[0].type
-        kind = ir.FunctionType(vector, [vector] * len(args))
-        full = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}"
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, full), args)
+        return _call(builder, f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}", *args)
 
     return emit
 
 
 def _bits(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
-    packed = builder.bitcast(builder.fcmp_ordered("<=", a, b), ir.IntType(a.type.count))
+    whole = isinstance(a.type.element, ir.IntType)
+    flags = (builder.icmp_unsigned if whole else builder.fcmp_ordered)("<=", a, b)
+    packed = builder.bitcast(flags, ir.IntType(a.type.count))
     return builder.zext(packed, ir.IntType(64))
 
 
@@ -104,7 +114,7 @@ def _pick(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, yes: ir.Value, no: ir
 
 
 sqrt, log, _abs = (_unary(_llvm(name)) for name in ("sqrt", "log", "fabs"))
-copysign = _binary(_llvm("copysign"))
+copysign, add_bytes = _binary(_llvm("copysign")), _binary(_llvm("uadd.sat"))  # stops at 255
 smaller = _binary(lambda builder, a, b: _pick(builder, a, b, a, b))
 larger = _binary(lambda builder, a, b: _pick(builder, b, a, a, b))
 like = _binary(lambda builder, model, number: number)  # `number` in every lane
@@ -123,6 +133,30 @@ def lowest(typing: Any, a: Any) -> Any:
         return builder.call(function, [value], fastmath=["nnan"])
 
     return _typed(emit, a, result=a.scalar)
+
+
+@intrinsic
+def look_up(typing: Any, table: Any, codes: Any) -> Any:
+    """table[code] for 64 codes and a table of 16 bytes; zeros on a CPU with none of SHUFFLES."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        def pick(a: ir.Value, b: ir.Value, places: Sequence[int]) -> ir.Value:
+            mask = ir.VectorType(ir.IntType(32), len(places))(list(places))
+            return builder.shuffle_vector(a, b, mask)
+
+        features = context.codegen().magic_tuple()[2].split(",")
+        offered = [shuffle for feature, shuffle in SHUFFLES.items() if feature in features]
+        if not offered:
+            return args[1].type(None)
+        (name, width), (entries, places) = offered[0], args
+        entries = pick(entries, entries, [i % 16 for i in range(width)])
+        parts = [
+            _call(builder, name, entries, pick(places, places, range(start, start + width)))
+            for start in range(0, 64, width)
+        ]
+        return pick(parts[0], parts[-1], range(64))
+
+    return codes(table, codes), generate
 
 
 def _on_bits(emit: Emit, result: Any) -> Any:

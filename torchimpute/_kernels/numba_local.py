@@ -43,6 +43,7 @@ class Near(NamedTuple):
 
     features: ndarray  # (WIDTH, features) plain numbers: each row's inputs, then its targets
     inputs: ndarray  # (WIDTH,) plain numbers: how many each row has
+    places: ndarray  # (K,) plain numbers: where one row's donors start
     point: ndarray  # (inputs,) the row itself
     weights: ndarray  # (inputs,)
     design: ndarray  # (inputs, K + 1) the donors, and room for the row
@@ -77,7 +78,7 @@ def _run(rows: Rows, reference: Reference, options: Options, slopes: int) -> tup
     z, observed, weights, neighbors = map(array, rows[:4])
     learnt = (
         array(reference.donors),
-        array(reference.known).reshape(-1, width),
+        array(reference.known).reshape(-1, width).view(np.uint8),  # LLVM would branch on a bool
         array(reference.relevance).reshape(-1, width),
         array(reference.alphas),
         method,
@@ -130,6 +131,7 @@ def _new_near(job: Job, inputs: int, targets: int) -> Near:
     return Near(
         np.empty((WIDTH, width), np.uint32),
         np.empty(WIDTH, np.int64),
+        np.empty(k, np.uint64),
         zeros(inputs),
         zeros(inputs),
         zeros(inputs, k + 1),
@@ -152,6 +154,7 @@ def _gather(job: Job, near: Near, start: int, inputs: int, targets: int) -> None
     """Copy each row's neighbourhood into its lane. The last row fills any lanes that are left."""
     width, k = job.z.shape[1], job.neighbors.shape[1]
     design, values, known = numbers(near.design), numbers(near.targets), numbers(near.known)
+    donors, flags = job.donors.flat, job.known.flat
     for lane in range(WIDTH):
         row, features = min(start + lane, len(job.z) - 1), near.features[lane]
         own, back = 0, width - 1
@@ -170,13 +173,16 @@ def _gather(job: Job, near: Near, start: int, inputs: int, targets: int) -> None
         for n in range(k):
             following = job.neighbors[min(row + 1, len(job.z) - 1), n]
             prefetch(job.donors[following], 8 * min(width, 64))
-            index = np.uint64(max(0, job.neighbors[row, n]))
+            prefetch(job.known[following], 1 if len(job.known) else 0)
+            near.places[n] = max(0, job.neighbors[row, n]) * width
             numbers(near.present)[n, lane] = job.neighbors[row, n] >= 0
-            for i in range(own):
-                design[i, n, lane] = job.donors[index, features[i]]
-            for t in range(len(gaps)):
-                values[t, n, lane] = job.donors[index, gaps[t]]
-                known[t, n, lane] = job.known[index, gaps[t]] + 1e-6 if len(job.known) else 1.0
+        for i in range(own):
+            for n in range(k):
+                design[i, n, lane] = donors[near.places[n] + features[i]]
+        for t, gap in enumerate(gaps):
+            for n in range(k):
+                values[t, n, lane] = donors[near.places[n] + gap]
+                known[t, n, lane] = flags[near.places[n] + gap] + 1e-6 if len(job.known) else 1.0
         design[own:inputs, :, lane] = 0.0
         values[len(gaps) : targets, :, lane] = 0.0
 

@@ -1,8 +1,9 @@
 """`neighbors.search`, fused: no distance is stored unless it may be among the K least.
 
-A row screens the leaves of a k-d tree in float32, and skips those whose boxes are too far. What
-passes goes into a pool, which is thinned when it fills. The screen allows for its own rounding,
-and the survivors are ranked in float64, so the result is exact.
+Each step is dearer than the last and sees fewer donors. A row skips the leaves of a k-d tree whose
+boxes are too far, sifts the others by their 4-bit codes, and screens the rest in float32. What
+passes goes into a pool, which is thinned when it fills. Every step allows for its own rounding, and
+the survivors are ranked in float64, so the result is exact.
 """
 
 from typing import Any, NamedTuple
@@ -13,22 +14,24 @@ from numpy import ndarray
 from torch import Tensor
 
 from .numba_lanes import (
+    add_bytes,
     at_most,
     count_bits,
     if_less,
     lanes,
     larger,
     like,
+    look_up,
     lowest,
     lowest_bit,
     prefetch,
     smaller,
 )
 from .numba_launch import array, builder, inlined, kernel, launch, step
-from .numba_tree import FAN, LEAF, Tree, tree_of
+from .numba_tree import BINS, FAN, LEAF, Tree, tree_of
 
 BLOCK = 64  # rows that screen a leaf while it is in cache; one bit each in a mask
-HEAD = 16  # terms after which a leaf is dropped, if all its rows are too far already
+CODED = (12, 128)  # widths; below them the boxes do as well, and above a byte is too coarse
 SEED_BRANCHES = 4
 ONE = np.uint64(1)
 UNBOUNDED = 3e38  # below the infinite distance to an unused box
@@ -40,12 +43,13 @@ STATE = np.dtype(
     [
         ("row", np.uint64),
         ("terms", np.uint64),  # how many features have weight
-        ("head", np.uint64),  # how many of them come first
         ("wanted", np.uint64),
         ("pooled", np.uint64),
         ("latest", np.int64),  # only a donor with a lower index can still enter
         ("limit", np.float32),  # only a donor with at most this screened distance can still enter
         ("slack", np.float32),  # the screen's absolute error in a distance's root
+        ("unit", np.float32),  # what a distance of 1 counts in the row's tables
+        ("most", np.uint64),  # what the limit counts there
         ("even", np.int64),  # whether every scale is 1
     ]
 )
@@ -65,7 +69,9 @@ class Block(NamedTuple):
 
     state: ndarray  # (BLOCK,) of STATE
     terms: ndarray  # (BLOCK, features) of TERM
-    wanted: ndarray  # (BLOCK, features) their positions
+    tables: ndarray  # (BLOCK, features or 0, BINS) a floor under each bin's term, as a byte
+    floors: ndarray  # (1, BINS) one table, before it is rounded
+    wanted: ndarray  # (BLOCK, features) the positions of the wanted ones
     bounds: ndarray  # (BLOCK, ⌈branches / FAN⌉, FAN) on the distance to each branch
     seeded: ndarray  # (branches, BLOCK) a bit for each leaf that the row has seen
     distances: ndarray  # (BLOCK, pool / FAN, FAN) screened
@@ -88,7 +94,7 @@ def search(
     job, rows = Job(array(z), array(weights), gaps, array(donors), homes, found), np.arange(len(z))
     launch(lambda part: _locate(job, tree, rows[part]), len(z), tree.branch_boxes.size // 8)
     rows = homes[:, 0].argsort()  # a block's rows then need the same leaves, which stay in cache
-    scratch = BLOCK * (16 * z.shape[1] + 24 * k + 4 * len(tree.leaf_boxes) + 2048)
+    scratch = BLOCK * (32 * z.shape[1] + 24 * k + 4 * len(tree.leaf_boxes) + 2048)
     threads = max(1, memory // scratch)
     launch(lambda part: _search(job, tree, rows[part]), len(z), donors.numel() // 8, threads)
     return torch.from_numpy(found)
@@ -113,6 +119,8 @@ def _search(job: Job, tree: Tree, rows: ndarray) -> None:
     block = Block(
         np.empty(size, STATE),
         np.empty((size, width), TERM),
+        np.empty((size, width if CODED[0] <= width <= CODED[1] else 0, BINS), np.uint8),
+        np.empty((1, BINS), np.float32),
         np.empty((size, width), np.uint32),
         np.empty((size, len(tree.branch_boxes), FAN), np.float32),
         np.empty((len(tree.leaf_boxes), size), np.uint16),
@@ -172,22 +180,21 @@ def _begin(job: Job, tree: Tree, block: Block, row: int, slot: int) -> None:
         gaps += job.wanted[row, j]
     state.row, state.terms, state.wanted, state.even, state.pooled = row, len(terms), gaps, even, 0
     state.latest, state.limit = len(job.donors), UNBOUNDED if gaps else -1.0
-    state.head, state.slack = min(len(terms), HEAD), 1e-6 * np.sqrt(size)
-    if len(terms) > HEAD:
-        _lead(terms)
+    state.slack, state.unit = 1e-6 * np.sqrt(size), 0.0
 
 
 @step
-def _lead(terms: ndarray) -> None:
-    """Move to the front the HEAD terms that are likely to add most to a distance."""
-    for i in range(HEAD):
-        best, most = i, np.float32(0.0)
-        for j in range(i, len(terms)):
-            size = terms[j].scale * terms[j].scale + terms[j].scaled * terms[j].scaled
-            best, most = j if size > most else best, max(size, most)
-        a, b = terms[i], terms[best]
-        a.feature, b.feature = b.feature, a.feature
-        a.scale, b.scale, a.scaled, b.scaled = b.scale, a.scale, b.scaled, a.scaled
+def _tabulate(tree: Tree, block: Block, slot: int) -> None:
+    """Keep the row's tables fine enough for its limit, which only falls."""
+    state, bins, tables = block.state[slot], lanes(tree.bins, BINS), block.tables[slot]
+    if len(tables) and state.limit * state.unit < 160:
+        state.unit, tables[:] = 254 / state.limit, 0  # a sum that stops at 255 is too far
+        for term in block.terms[slot, : state.terms]:
+            floors = _squared_gap(bins[term.feature], term) * state.unit
+            lanes(block.floors, BINS)[0] = smaller(floors, 255.0)
+            for i in range(BINS):
+                tables[term.feature, i] = np.int32(block.floors[0, i])
+    state.most = state.limit * state.unit + 0.5
 
 
 @step
@@ -240,11 +247,16 @@ def _bound(boxes: ndarray, terms: ndarray) -> ndarray:
     """The screened distances to FAN boxes."""
     total = if_less(boxes[0, 1], boxes[0, 0], np.inf, 0.0)
     for term in terms:
-        below = boxes[term.feature, 0] * term.scale - term.scaled
-        above = term.scaled - boxes[term.feature, 1] * term.scale
-        gap = larger(larger(below, above), 0.0)
-        total += gap * gap
+        total += _squared_gap(boxes[term.feature], term)
     return total
+
+
+@inlined
+def _squared_gap(ends: ndarray, term: Any) -> ndarray:
+    """The least that a term can be for values between ends[0] and ends[1]."""
+    below, above = ends[0] * term.scale - term.scaled, term.scaled - ends[1] * term.scale
+    gap = larger(larger(below, above), 0.0)
+    return gap * gap
 
 
 @step
@@ -254,37 +266,56 @@ def _sweep(job: Job, tree: Tree, block: Block, count: int, branch: int) -> None:
     for slot in range(count):
         state = block.state[slot]
         if block.bounds[slot, branch // FAN, branch % FAN] <= state.limit:
+            _tabulate(tree, block, slot)
             bounds = _bound(lanes(tree.leaf_boxes, FAN)[branch], block.terms[slot, : state.terms])
             near = at_most(bounds, state.limit) & ~np.uint64(block.seeded[branch, slot])
             for leaf in range(FAN):
                 block.visitors[leaf] |= (near >> np.uint64(leaf) & ONE) << np.uint64(slot)
+    for leaf in range(FAN):
+        if block.tables.shape[1]:
+            block.visitors[leaf] = _sift(tree, block, block.visitors[leaf], branch * FAN + leaf)
+            if block.visitors[leaf]:
+                prefetch(tree.leaves[branch * FAN + leaf], tree.leaves.strides[0])
     for leaf in range(FAN):
         if block.visitors[leaf]:
             _screen(job, tree, block, block.visitors[leaf], branch * FAN + leaf)
 
 
 @inlined
+def _sift(tree: Tree, block: Block, slots: Bits, leaf: int) -> Bits:
+    """Those of the `slots` for which some donor of a leaf may be near enough, by its codes.
+
+    Rows go in pairs, which share the loads.
+    """
+    tables, kept = lanes(block.tables, BINS), np.uint64(0)
+    while slots:
+        codes = lanes(tree.codes, LEAF)[leaf]
+        a, slots = lowest_bit(slots), slots & (slots - ONE)
+        b, slots = lowest_bit(slots) if slots else a, slots & (slots - ONE)
+        first = second = like(codes[0], 0)
+        for j in range(np.uint64(len(codes))):
+            first = add_bytes(first, look_up(tables[a, j], codes[j]))
+            second = add_bytes(second, look_up(tables[b, j], codes[j]))
+        kept |= np.uint64(at_most(first, block.state[a].most) != 0) << a
+        kept |= np.uint64(at_most(second, block.state[b].most) != 0) << b
+    return kept
+
+
+@inlined
 def _screen(job: Job, tree: Tree, block: Block, slots: Bits, leaf: int) -> None:
-    """Measure a leaf for the rows in `slots`: all by their first terms, and then the hopeful."""
+    """Measure a leaf for the rows in `slots`. No branch waits on a sum until all are done."""
     values, totals = lanes(tree.leaves, LEAF)[leaf], lanes(block.totals, LEAF)
-    following, loaded = tree.leaves[min(leaf + 1, len(tree.leaves) - 1)], 0
-    hopeful, zero = np.uint64(0), np.uint64(0)
+    hopeful = np.uint64(0)
     while slots:
         slot = lowest_bit(slots)
         state, slots = block.state[slot], slots & (slots - ONE)
-        prefetch(following[np.uint64(loaded)], 256)
-        loaded = min(loaded + 1, len(following) - 1)
-        total = _add(like(values[0], 0.0), values, block.terms[slot], zero, state.head, state.even)
-        totals[slot] = total
+        totals[slot] = total = _measure(values, block.terms[slot], state.terms, state.even)
         near = (lowest(total) <= state.limit) & (tree.earliest[leaf] < state.latest)
         hopeful |= np.uint64(near) << slot
     while hopeful:
-        slot = lowest_bit(hopeful)
-        state, hopeful = block.state[slot], hopeful & (hopeful - ONE)
-        total = _add(totals[slot], values, block.terms[slot], state.head, state.terms, state.even)
-        totals[slot], passed = total, at_most(total, state.limit)
-        if passed:
-            _pool(job, tree, block, slot, np.uint64(leaf), passed)
+        slot, hopeful = lowest_bit(hopeful), hopeful & (hopeful - ONE)
+        passed = at_most(totals[slot], block.state[slot].limit)
+        _pool(job, tree, block, slot, np.uint64(leaf), passed)
 
 
 @inlined
@@ -308,15 +339,14 @@ def _pool(job: Job, tree: Tree, block: Block, slot: int, leaf: Bits, passed: Bit
 
 
 @inlined
-def _add(
-    total: ndarray, values: ndarray, terms: ndarray, start: int, end: int, even: int
-) -> ndarray:
+def _measure(values: ndarray, terms: ndarray, count: int, even: int) -> ndarray:
+    total = like(values[0], 0.0)
     if even:
-        for i in range(start, end):
+        for i in range(count):
             difference = terms[i].scaled - values[terms[i].feature]
             total += difference * difference
     else:
-        for i in range(start, end):
+        for i in range(count):
             difference = values[terms[i].feature] * terms[i].scale - terms[i].scaled
             total += difference * difference
     return total
@@ -345,10 +375,11 @@ def _thin(block: Block, slot: int, k: int) -> None:
             break
     root = np.sqrt(high) * (1 + 1e-6 + 2e-7 * state.terms) + state.slack
     state.limit = limit = min(state.limit, np.float32(root * root + 1e-30))
-    kept = 0
-    for i in range(pooled):
-        pool[kept], members[kept] = pool[i], members[i]
-        kept += pool[i] <= limit
+    kept = np.uint64(0)
+    for i in range(state.pooled):
+        distance = pool[i]  # read once: a second read would wait for the write
+        pool[kept], members[kept] = distance, members[i]
+        kept += np.uint64(distance <= limit)
     state.pooled = kept
 
 

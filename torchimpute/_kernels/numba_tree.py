@@ -1,6 +1,7 @@
 """The donors in k-d order: leaves of 64 rows, in branches of 16 leaves, each with its box.
 
-Under any mask and weights, the distance to a box is a lower bound for the rows inside it.
+Under any mask and weights, the distance to a box is a lower bound for the rows inside it. Each
+cell also has a code, which names the one of its feature's 16 bins that it lies in.
 """
 
 from typing import NamedTuple
@@ -11,10 +12,12 @@ from numpy import ndarray
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .numba_lanes import if_less, lanes, like
 from .numba_launch import array, inlined, kernel, step
 
 LEAF = 64
 FAN = 16
+BINS = 16
 
 
 class Tree(NamedTuple):
@@ -26,6 +29,8 @@ class Tree(NamedTuple):
     centre: ndarray  # (features,)
     order: ndarray  # (donors,) the donor at each place
     leaves: ndarray  # (leaves, features, LEAF)
+    codes: ndarray  # (leaves, features, LEAF) bytes
+    bins: ndarray  # (features, 2, BINS) the least and the greatest cell in each
     offers: ndarray  # (leaves, features) bit i: the leaf's row i has observed the feature
     earliest: ndarray  # (leaves,) the lowest donor index in each
     leaf_boxes: ndarray  # (branches, features, 3, FAN)
@@ -47,28 +52,32 @@ def tree_of(donors: Tensor, known: Tensor) -> Tree:
 def _build(donors: ndarray, known: ndarray) -> Tree:
     count, width = -(-len(donors) // LEAF), donors.shape[1]
     branches = -(-count // FAN)
-    leaves, leaf_boxes, branch_boxes = (
-        torch.empty(shape, dtype=torch.float32, device="cpu").numpy()  # torch aligns to 64 bytes
-        for shape in (
-            (count, width, LEAF),
-            (branches, width, 3, FAN),
-            (-(-branches // FAN), width, 3, FAN),
-        )
-    )
+    leaf_boxes, branch_boxes = (_aligned(n, width, 3, FAN) for n in (branches, -(-branches // FAN)))
+    bins, sample = _aligned(width, 2, BINS), donors[:: 1 + len(donors) // 256]
     for boxes in (leaf_boxes, branch_boxes):
         boxes[:] = np.array([[np.inf], [-np.inf], [0.0]])
+    bins[:] = np.array([[np.inf], [-np.inf]])
     tree = Tree(
-        donors[:: 1 + len(donors) // 256].mean(0),
+        sample.mean(0),
         np.arange(len(donors)),
-        leaves,
+        _aligned(count, width, LEAF),
+        _aligned(count, width, LEAF, dtype=torch.uint8),
+        bins,
         np.zeros((count, width), np.uint64),
         np.empty(count, np.int64),
         leaf_boxes,
         branch_boxes,
     )
+    cuts = np.sort(sample - tree.centre, 0)[np.arange(1, BINS) * len(sample) // BINS]
     _arrange(donors, tree.order)
     _pack(donors, known, tree)
+    _code(tree, np.array(cuts.T, np.float32, order="C"))
     return tree
+
+
+def _aligned(*shape: int, dtype: torch.dtype = torch.float32) -> ndarray:
+    """Unlike NumPy, torch starts an array on a cache line."""
+    return torch.empty(shape, dtype=dtype, device="cpu").numpy()
 
 
 @kernel
@@ -126,7 +135,7 @@ def _partition(values: ndarray, order: ndarray, start: int, middle: int, end: in
 
 @kernel
 def _pack(donors: ndarray, known: ndarray, tree: Tree) -> None:
-    centre, order, leaves, offers, earliest, leaf_boxes, branch_boxes = tree
+    centre, order, leaves, _, _, offers, earliest, leaf_boxes, branch_boxes = tree
     for leaf in range(len(leaves)):
         rows, branch = order[leaf * LEAF : (leaf + 1) * LEAF], leaf // FAN
         earliest[leaf] = rows.min()
@@ -145,6 +154,24 @@ def _pack(donors: ndarray, known: ndarray, tree: Tree) -> None:
             _include(leaf_boxes[branch, j, :, leaf % FAN], low, high, mean)
             share = mean / min(FAN, len(leaves) - branch * FAN)
             _include(branch_boxes[branch // FAN, j, :, branch % FAN], low, high, share)
+
+
+@kernel
+def _code(tree: Tree, cuts: ndarray) -> None:
+    """`cuts` is (features, BINS - 1), in ascending order."""
+    counts = np.empty((1, LEAF), np.float32)
+    for leaf in range(len(tree.leaves)):
+        for j in range(len(cuts)):
+            values = lanes(tree.leaves, LEAF)[leaf, j]
+            count = like(values, 0.0)
+            for cut in cuts[j]:
+                count += if_less(values, cut, 0.0, 1.0)
+            lanes(counts, LEAF)[0] = count
+            low, high = tree.bins[j, 0], tree.bins[j, 1]
+            for slot in range(LEAF):
+                code, value = np.uint8(counts[0, slot]), tree.leaves[leaf, j, slot]
+                tree.codes[leaf, j, slot] = code
+                low[code], high[code] = min(low[code], value), max(high[code], value)
 
 
 @inlined
