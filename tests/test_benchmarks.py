@@ -1,4 +1,4 @@
-"""The accuracy benchmarks run, and what they claim holds on a small scale."""
+"""The CPU benchmarks run, and what they claim holds on a small scale."""
 
 import importlib
 import subprocess
@@ -57,6 +57,19 @@ def test_accuracy_on_a_folder(tmp_path):
     for name in ("waves", "in sample", "out of sample"):
         assert float(rows[name][-2]) < 1, "the error over the best peer's"
     assert (tmp_path / "accuracy.png").stat().st_size
+
+
+def test_speed_runs_every_job():
+    command = [sys.executable, FOLDER / "speed.py", "--small"]
+    lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
+    assert len(lines) == 11
+    assert sum("against KNNImputer's" in line for line in lines) == 4
+
+
+def test_streaming_runs():
+    command = [sys.executable, FOLDER / "streaming.py", "--rows", "100"]
+    lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
+    assert [line.split(" | ")[0] for line in lines[2:]] == ["| 100", "| 1,000", "| ratio"]
 
 
 def test_pooled_intervals_cover_more_than_point_fills(script):

@@ -161,6 +161,21 @@ def test_kernels_use_as_many_threads_as_torch_may(threads, count):
     assert starts == sorted(set(starts))
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_process_gets_threads_of_its_own():
+    program = """if True:
+        import os, threading, torch
+        from torchimpute._kernels.numba_launch import TASK_WORK, launch
+        torch.set_num_threads(2)
+        def meet():
+            both = threading.Barrier(2, timeout=60)
+            return sorted(launch(lambda rows: both.wait(), 16, TASK_WORK))
+        meet()
+        os.wait() if os.fork() else print(meet())
+    """
+    assert python(program) == "[0, 1]"
+
+
 def test_the_thread_count_changes_no_result(threads):
     x, results = gappy(3000, 12), []
     for count in 1, 4:

@@ -47,6 +47,11 @@ def used(columns: Sequence[Column]) -> list[Column]:
     return [column for column in columns if column.role != "passed"]
 
 
+def passed(columns: Sequence[Column]) -> dict[Label, str]:
+    """The columns that are not used, each with the reason."""
+    return {column.name: column.reason for column in columns if column.role == "passed"}
+
+
 def label(value: Any) -> Label:
     """A name or a category as a plain value that can be saved."""
     if isinstance(value, tuple):

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from . import _frames, _kernels, _streams
-from ._columns import Column, Label, classify, label, used
+from ._columns import Column, Label, classify, label, passed, used
 from ._core import fitting
 from ._core.encoding import MAX_FEATURES, TooManyCategories
 from ._core.reference import Reference
-from ._frames import Frame, is_frame, listing
+from ._frames import Frame, by_reason, is_frame, listing
 from ._inputs import Table, read_array, refuse_infinity
 from ._options import Options
+
+PASSED = "Passed through, neither used nor filled"
 
 
 class Fitted(NamedTuple):
@@ -180,19 +182,15 @@ def _for_used(options: Options, columns: Sequence[Column]) -> Options:
 
 
 def _passed(columns: Sequence[Column]) -> str:
-    groups: dict[str, list[Label]] = {}
-    for column in columns:
-        if column.role == "passed":
-            groups.setdefault(column.reason, []).append(column.name)
-    return ", ".join(f"{listing(names)} ({reason})" for reason, names in groups.items())
+    return ", ".join(by_reason(passed(columns)))
 
 
 def _notices(
     problems: fitting.Problems, names: Sequence[Label], columns: Sequence[Column], options: Options
 ) -> list[str]:
     notices = []
-    if passed := _passed(columns):
-        notices.append(f"Passed through, neither used nor filled: {passed}.")
+    if passed(columns):
+        notices.append(f"{PASSED}: {_passed(columns)}.")
     if problems.empty:
         notices.append(
             f"The reference has no value in {listing([names[j] for j in problems.empty])}, so "

@@ -1,7 +1,7 @@
 """From a pandas, Polars or Arrow frame to a table of floats, and back. Narwhals does the rest."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -137,6 +137,14 @@ def listing(names: Sequence[Label], most: int = 8) -> str:
     if len(names) > most:
         words.append(f"{len(names) - most:,} more")
     return f"columns {', '.join(words[:-1])} and {words[-1]}" if words[1:] else f"column {words[0]}"
+
+
+def by_reason(reasons: Mapping[Any, str], most: int = 8) -> list[str]:
+    """As in ["columns 'a' and 'b' (identifiers)", "column 'c' (no values)"]."""
+    groups: dict[str, list[Label]] = {}
+    for name, reason in reasons.items():
+        groups.setdefault(reason, []).append(name)
+    return [f"{listing(names, most)} ({reason})" for reason, names in groups.items()]
 
 
 def _positions(frame: Any, names: Sequence[Label], name: str) -> list[int]:

@@ -40,7 +40,8 @@ class Options:
         backend: "auto", "torch", "numba" or "triton".
         device: Where to compute. The result returns to where the input was.
         max_reference: Keep a seeded sample of at most this many reference rows.
-        memory_limit: Bytes of working memory for one call.
+        memory_limit: Bytes of working memory for one call, besides the table, its result, 24
+            bytes a row, the reference and, in `fit`, a few copies of the reference.
         progress: Show a progress bar on long work.
     """
 

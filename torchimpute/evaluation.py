@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _fitted, _frames, _operator, metrics
-from ._columns import Column, Label
+from ._columns import Column, Label, passed
 from ._core import fill
 from ._core.baselines import fill_by_knn, fill_by_mean
 from ._core.seeded import some_rows
@@ -124,8 +124,8 @@ def evaluate(x: Any, *, hide: float = 0.1, seed: int = 0, **options: Any) -> Eva
     mean = fill_by_mean(shown[rows], shown, categorical)
     fills = dict(zip(METHODS, (found.values, knn, mean), strict=True))
     scores = _scores(columns, table.isnan(), truth, hidden, fills, found.std)
-    passed = {c.name: c.reason for c in given.columns or () if c.role == "passed"}
-    return Evaluation(len(table), scores, passed, columns, table.isnan(), truth, hidden, fills)
+    left_out = passed(given.columns or ())
+    return Evaluation(len(table), scores, left_out, columns, table.isnan(), truth, hidden, fills)
 
 
 def printable(name: object) -> str:

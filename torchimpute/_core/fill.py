@@ -54,7 +54,8 @@ class Filler(NamedTuple):
         found = self.stages.search(
             z.detach(), weights, gaps, reference.donors, reference.known, reached, memory
         )
-        found = torch.nn.functional.pad(found, (0, asked - reached), value=-1)
+        if reached < asked:
+            found = torch.nn.functional.pad(found, (0, asked - reached), value=-1)
         return Rows(z, observed, weights, found, n_gaps)
 
     def guess(self, rows: Rows) -> Guess:

@@ -1,12 +1,14 @@
 """Compile kernels, and run them on as many threads as torch may use.
 
-The threads are Python's and live for one call. Numba's own pool would not do: depending on what
-is installed, it either aborts when two threads call it or hangs in a forked process.
+The threads are Python's. Numba's own pool would not do: depending on what is installed, it either
+aborts when two threads call it or hangs in a forked process.
 """
 
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numba
@@ -15,6 +17,7 @@ import torch
 from torch import Tensor
 
 TASK_WORK = 2**21  # multiply-adds; about what it costs to hand a task to another thread
+MOST_THREADS = 1024  # they start when they are first needed
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -54,9 +57,15 @@ def launch(
         for number, part in queue:
             results[number] = task(part)
 
-    with ThreadPoolExecutor(threads - 1) as pool:
-        helpers = [pool.submit(drain) for _ in range(threads - 1)]
-        drain()
+    helpers = [_pool(os.getpid()).submit(drain) for _ in range(threads - 1)]
+    drain()
     for helper in helpers:
-        helper.result()
+        if not helper.cancel():
+            helper.result()
     return results
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Kept, since a new thread would wait while torch's own spin; a forked process has its own."""
+    return ThreadPoolExecutor(MOST_THREADS, "torchimpute")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._columns import Column, used
-from .._frames import listing
+from .._columns import Column, passed, used
+from .._frames import by_reason, listing
 from .._storage import RUNTIME
 from .._streams import DEFAULT_CAP
 from ..module import Imputer
@@ -60,7 +60,8 @@ def lesson(source: Source, flags: Namespace, absent: frozenset[str] = frozenset(
         raise ValueError(f"{source.label} has no rows of data to learn from")
     names = [name for name in chosen if name not in alone]
     if not names:
-        raise ValueError(f"{source.label} has no column to learn from: {reasons(alone)}")
+        reasons = ", ".join(by_reason(alone))
+        raise ValueError(f"{source.label} has no column to learn from: {reasons}")
     if categorical:
         options["categorical"] = [names.index(name) for name in categorical if name in names]
     if isinstance(bounds := options.get("bounds"), tuple | list):
@@ -95,13 +96,6 @@ def model_for(source: Source, flags: Namespace) -> Model:
     alone = {name: model.alone.get(name, reason) for name, reason in aligned.alone.items()}
     notes = model.notes + [f"{other.label}: {note}" for note in other.notes]
     return aligned._replace(alone=alone, notes=notes)
-
-
-def reasons(alone: dict[str, str]) -> str:
-    groups: dict[str, list[str]] = {}
-    for name, reason in alone.items():
-        groups.setdefault(reason, []).append(name)
-    return ", ".join(f"{listing(names)} ({reason})" for reason, names in groups.items())
 
 
 def _align(imputer: Imputer, source: Source, flags: Namespace, origin: str) -> Model:
@@ -141,7 +135,7 @@ def _numbered(imputer: Imputer, names: list[str]) -> tuple[Column, ...]:
 
 
 def _passed(columns: tuple[Column, ...]) -> dict[str, str]:
-    return {str(column.name): column.reason for column in columns if column.role == "passed"}
+    return {str(name): reason for name, reason in passed(columns).items()}
 
 
 def _selected(source: Source, flags: Namespace) -> list[str]:

@@ -5,11 +5,12 @@ import sys
 from collections.abc import Iterable
 
 from .._columns import Column
-from .._frames import listing
+from .._fitted import PASSED
+from .._frames import by_reason, listing
 from ..evaluation import printable
 from .filling import Tally
 
-PASSED = re.compile(r"^Passed through, .*?\)\.( |$)")  # the library's words for "left alone"
+SAID = re.compile(rf"^{PASSED}: .*?\)\.( |$)")  # under "Left alone"
 
 
 def filled(tally: Tally, columns: list[Column]) -> list[str]:
@@ -34,11 +35,8 @@ def fitted(rows: int, columns: list[Column]) -> list[str]:
 
 
 def say(lines: list[str], alone: dict[str, str], notes: Iterable[str]) -> None:
-    groups: dict[str, list[str]] = {}
-    for name, reason in alone.items():
-        groups.setdefault(reason, []).append(name)
-    lines = lines + [f"Left alone: {listing(names, 20)} ({why})." for why, names in groups.items()]
-    lines += filter(None, dict.fromkeys(PASSED.sub("", note) for note in notes))
+    lines = lines + [f"Left alone: {group}." for group in by_reason(alone, 20)]
+    lines += filter(None, dict.fromkeys(SAID.sub("", note) for note in notes))
     if lines:
         print(*lines, sep="\n", file=sys.stderr)
 
