@@ -191,7 +191,7 @@ def test_roles_and_reasons(make):
         "day": alternating(datetime.datetime(2020, 1, 1), datetime.datetime(2021, 1, 1)),
         "spelt": alternating("2020-01-31", "3 Mar 2004"),
         "price": ["?", *(f"{i % 15},5" for i in range(39))],
-        "tags": alternating([1], [2, 3]),
+        "tags": alternating({"a": 1}, {"a": 2}),
     }
     frame = make(data)
     with pytest.warns(UserWarning, match=r"'name' \(identifiers or free text\)") as caught:

@@ -33,7 +33,8 @@ class Notation(NamedTuple):
     thousands: str = ""
 
     def read(self, cells: Sequence[str]) -> Cells:
-        text = pc.utf8_normalize(pc.utf8_trim_whitespace(pa.array(cells, pa.string())), "NFC")
+        composed = [unicodedata.normalize("NFC", cell) for cell in cells]  # Arrow cannot before 26
+        text = pc.utf8_trim_whitespace(pa.array(composed, pa.string()))
         numbers = self._numbers(text)
         markers = pa.array(list(self.markers), pa.string())
         sentinels = [self._numbers(markers), self._numbers(pc.replace_substring(markers, ".", ","))]
