@@ -17,8 +17,11 @@ def masked_distances(x, reference):
 
 
 def nearest(squares, k):
-    """The k least finite squared distances' indices. A tie in float32 goes to the lower index."""
-    order = np.argsort(squares.astype(np.float32), kind="stable")
+    """The k least finite squared distances' indices. A tie in float32 goes to the lower index.
+
+    So does one among distances that are only rounding.
+    """
+    order = np.argsort(np.where(squares > 1e-20, squares, 0).astype(np.float32), kind="stable")
     return order[np.isfinite(squares[order])][:k]
 
 

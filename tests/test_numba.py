@@ -59,6 +59,7 @@ SHAPES = {
     ),
     "heavy tails": lambda rng, shape: rng.standard_cauchy(shape) ** 3,
     "few values": lambda rng, shape: rng.integers(2, size=shape) * 1.0,
+    "noise": lambda rng, shape: rng.normal(size=shape) * 1e-10 / shape[1] ** 0.5,
     "one point": lambda rng, shape: np.ones(shape),
 }
 

@@ -15,7 +15,8 @@ import torch
 from torchimpute import Imputer, impute
 
 TABLES = int(os.environ.get("TORCHIMPUTE_TABLES", "40"))
-SENSITIVE = {197, 263, 379, 449, 501, 573}  # rounding, taken for a signal, would change their fills
+# Rounding, taken for a signal, would change the fills of these tables.
+SENSITIVE = {197, 263, 379, 449, 501, 573, 936, 1304, 1522, 2048, 2187, 2977, 7568, 7792}
 
 
 class Case(NamedTuple):

@@ -71,6 +71,8 @@ def hard_table(kind, rng, count, width):
             return x
         case "tiny":  # every distance is 0 in float32
             return x * 1e-30
+        case "noise":  # some distances count as 0, and some do not
+            return x * 1e-10
         case "constant":
             return np.ones_like(x)
     return x
@@ -96,7 +98,7 @@ def test_search_at_awkward_shapes(without, rows, count, width, k, known):
 
 
 @pytest.mark.parametrize(
-    "kind", ["ties", "copies", "clusters", "units", "wild", "tiny", "constant"]
+    "kind", ["ties", "copies", "clusters", "units", "wild", "tiny", "noise", "constant"]
 )
 def test_search_is_exact_where_the_product_cannot_rank(without, kind):
     without("search")

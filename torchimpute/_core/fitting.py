@@ -11,7 +11,7 @@ from .encoding import Encoding, any_in_row, extremes, find_fences, fit_encoding,
 from .fill import DEFAULT_NEIGHBORS, Filler
 from .gaussian import Learner
 from .reference import Reference
-from .ridge import ROUNDING
+from .ridge import ROUNDING, TILT
 from .seeded import some_rows
 from .stages import Stages
 from .validation import Trial, calibrate, learn_blend, learn_relevance
@@ -73,7 +73,7 @@ def _refine(x: Tensor, filler: Filler, std: bool) -> Reference:
         filler = filler.having(blend=learn_blend(trial, guess, filler))
         z = filler.blend(guess.estimates)
         error = float((trial.squared_errors(z) / shown.noise[2]).nanmean())
-        if not error > least:
+        if not error > least * (1 + TILT):
             best, best_guess = filler, guess
         if done == passes or not error < least * (1 - LEAST_GAIN):
             break

@@ -3,7 +3,8 @@
 The search has two steps. A matrix product gives the least distance in each small group of
 donors, and the K nearest donors lie in the K groups with the least minima. Those few are then
 measured by direct differences. Both steps rank on (distance rounded to float32, index), so a tie
-goes to the lower index on every device, however the rows are batched.
+goes to the lower index on every device, however the rows are batched. A distance under ROUNDING
+counts as 0, or the last bits of the donors' guesses would choose among a row's copies.
 
 On the CPU, where asking which rows are settled costs nothing, a quicker shortlist is tried first.
 """
@@ -13,6 +14,7 @@ import math
 import torch
 from torch import Tensor
 
+from .ridge import ROUNDING
 from .shortlist import Shortlister, middle
 
 SPARE_GROUPS = 2  # for minima that the product's rounding puts in the wrong order
@@ -61,7 +63,7 @@ def _by_shortlist(
     candidates, floor = shortlister(z, weights, _shortlist_length(k, max(share, SCARCEST)))
     found = rank(z, weights, wanted, donors, known, candidates, k)
     farthest = (weights * (donors[found[:, -1]] - z).square()).sum(1)
-    found[:, -1].masked_fill_(~(farthest < floor), -1)
+    found[:, -1].masked_fill_(~(farthest.clamp_min(ROUNDING) < floor), -1)
     return found
 
 
@@ -103,7 +105,7 @@ def rank(
     """The k nearest of each row's `candidates`, some out of range, by direct differences."""
     index = candidates.clamp(0, len(donors) - 1)
     squares = gather(donors, index).sub_(z[:, None]).square_()
-    distances = (weights[:, None] @ squares.mT)[:, 0]
+    distances = torch.threshold((weights[:, None] @ squares.mT)[:, 0], ROUNDING, 0.0)
     qualifies = index == candidates
     if known.numel():
         qualifies &= (gather(known, index) & wanted[:, None]).view(torch.uint8).amax(2) > 0
@@ -156,4 +158,5 @@ def _group_minima(
             distances = torch.nn.functional.pad(distances, (0, 0, 0, short), value=BARRED)
         minima.append(distances.unflatten(0, (-1, size)).amin(1))
     lowest = torch.cat(minima).add_(norms)
-    return lowest.masked_fill_(lowest < 1e-13 * norms, 0).T.contiguous()  # what is left of a true 0
+    zero = lowest < 1e-13 * norms + ROUNDING  # what the product leaves of it
+    return lowest.masked_fill_(zero, 0).T.contiguous()

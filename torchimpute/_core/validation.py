@@ -94,7 +94,7 @@ def learn_blend(trial: Trial, guess: Guess, filler: Filler) -> Tensor:
     squares = own.diagonal(dim1=1, dim2=2)[..., None]
     pooled = (counts * own / (squares.mean(1, keepdim=True) + ROUNDING)).sum(0)
     pooled = pooled + torch.diag(pooled.diag() * 3 / counts.sum().clamp_min(1) + 1e-9)
-    best = squares.amin(1, keepdim=True) / counts.clamp_min(1) + 1e-30
+    best = squares.amin(1, keepdim=True) / counts.clamp_min(1) + ROUNDING
     weights = _least_on_simplex(own + PRIOR_CELLS * best * pooled / pooled.diag().min())
     return weights[encoding.source].T.contiguous()
 

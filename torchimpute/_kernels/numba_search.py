@@ -13,6 +13,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from .._core.ridge import ROUNDING
 from .numba_lanes import (
     add_bytes,
     at_most,
@@ -374,7 +375,7 @@ def _thin(block: Block, slot: int, k: int) -> None:
         if k <= count <= k + 2:
             break
     root = np.sqrt(high) * (1 + 1e-6 + 2e-7 * state.terms) + state.slack
-    state.limit = limit = min(state.limit, np.float32(root * root + 1e-30))
+    state.limit = limit = min(state.limit, np.float32(root * root + 2 * ROUNDING))
     kept = np.uint64(0)
     for i in range(state.pooled):
         distance = pool[i]  # read once: a second read would wait for the write
@@ -396,7 +397,7 @@ def _rank(job: Job, block: Block, slot: int) -> None:
         donor, distance = job.donors[keys[i]], 0.0
         for j in range(len(z)):
             distance += weights[j] * (donor[j] - z[j]) * (donor[j] - z[j])
-        keys[i] |= np.int64(np.float32(distance).view(np.int32)) << 32
+        keys[i] |= np.int64(np.float32(distance * (distance > ROUNDING)).view(np.int32)) << 32
     found[:] = -1
     kept = 0
     for i in range(pooled):

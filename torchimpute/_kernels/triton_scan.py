@@ -17,11 +17,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._core import ridge
 from .triton_tiles import at_least, launch, own_rows, padded
 
 EMPTY = tl.constexpr(0x7F000000)  # the bits of a float32 above every distance
 REACH = tl.constexpr(2.0**7)  # of a scaled donor; its square and a scaled row reach REACH²
 UNDERFLOW = tl.constexpr(2.0**-24)  # float16's least step
+ROUNDING = tl.constexpr(ridge.ROUNDING)
 PACKED_CELLS = 1024  # for each program that packs
 
 
@@ -212,9 +214,9 @@ def _pack_rows(
     _store_halves(halves + row * 4 * SIDE + j, square * scale, SIDE)
     _store_halves(halves + row * 4 * SIDE + SIDE + j, linear * scale, SIDE)
 
-    # Rounding; underflow in either factor; and distances too small for float32, which all tie.
+    # Rounding; underflow in either factor; and distances that count as 0, which all tie.
     sizes = tl.sum(square + tl.abs(linear), 1, keep_dims=True)
-    slack = (doubt * norm + sizes * UNDERFLOW + 2.0**-148) * scale
+    slack = (doubt * norm + sizes * UNDERFLOW + 2 * ROUNDING) * scale
     slack += UNDERFLOW * WIDTH * REACH * (REACH + 1)
     tl.store(shifts + 2 * row, (norm * scale + slack).to(tl.float32))
     tl.store(shifts + 2 * row + 1, slack.to(tl.float32))

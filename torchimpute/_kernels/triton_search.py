@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._core import neighbors
 from . import triton_scan
-from .triton_scan import EMPTY, Frame, donor_in, qualifies
+from .triton_scan import EMPTY, ROUNDING, Frame, donor_in, qualifies
 from .triton_tiles import launch, own_rows, padded
 
 MOST_NEIGHBORS = 256
@@ -183,7 +183,8 @@ def _select(
         valid = (turn < total) & qualifies(row_flags, row, flags, slot, SIDE)
         donor = donor_in(slot, bins).to(tl.int64)
         r = tl.load(donors + donor * WIDTH + j, valid & (j < WIDTH), 0.0)
-        distance = tl.sum(w * ((r - own) * (r - own)), 2, keep_dims=True).to(tl.float32)
+        distance = tl.sum(w * ((r - own) * (r - own)), 2, keep_dims=True)
+        distance = tl.where(distance > ROUNDING, distance, 0.0).to(tl.float32)
         keys = distance.to(tl.int32, bitcast=True).to(tl.int64) << 32 | donor
         best, worst = _admit(best, worst, tl.where(valid & (keys < VACANT), keys, SPENT))
         done += BLOCK
