@@ -277,3 +277,9 @@ def test_an_edit_changes_only_its_cell_whatever_the_quoting(tmp_path):
         spaces, quote = re.match(r'( *)("?)', row[j]).groups()
         wanted = ",".join([*row[:j], f"{spaces}{quote}7{quote}", *row[j + 1 :]]) + "\r\n"
         assert dialect.edit(record, {j: "7"}, 4, []) == "\ufeff" * (record.line == 1) + wanted
+
+
+@pytest.mark.parametrize("command", [["fill", "-o", "-"], ["fit", "-o", "m.pt"], ["evaluate"]])
+def test_every_command_notes_categories_that_look_alike(shell, command):
+    Path("in.csv").write_text("k,x\nmale,1\nMale,2\nmale,3\nmale,\n")
+    assert shell(*command, "in.csv").err.count("'Male' and 'male' count as different") == 1

@@ -88,7 +88,6 @@ def _fit(source: Source, flags: Namespace) -> Outcome:
     check_writable(flags.output)
     _protect(flags.output, flags.input)
     model = learning.learn(source, flags)
-    source.match(model.columns)  # for its notes on the categories
     model.imputer.save(flags.output)
     return Outcome(summary.fitted(source.rows, model.columns), model.alone, model.notes)
 

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._columns import Column, Label
+from .._core.encoding import MAX_CATEGORIES
 from .cells import GROUPED, MARKERS, Cells, Notation, Profile, fold, places
 from .filling import Filled, Filler
 from .layout import find_layout, is_blank
@@ -68,6 +69,14 @@ class TextFile:
             elif profile.are_codes and name not in numeric:
                 alone[name] = "codes or identifiers; see --categorical and --numeric"
         self._texts |= {n for n in names if n in categorical and self._profiles[n].are_codes}
+        for name in names:
+            profile = self._profiles[name]
+            if (
+                profile.words
+                and not profile.are_truths
+                and len(profile.spellings) <= MAX_CATEGORIES
+            ):
+                self._note_alike(name, profile.spellings)
         self._note_sentinel()
         return alone
 
@@ -233,15 +242,18 @@ class TextFile:
             text if isinstance(category, str) else seen.get(fold(text), text.removesuffix(".0"))
             for category, text in zip(column.categories, tidy.to_pylist(), strict=True)
         )
+        self._note_alike(str(column.name), [*spellings, *words])
+        return spellings
+
+    def _note_alike(self, name: str, words: Collection[str]) -> None:
         alike = defaultdict(list)
-        for word in dict.fromkeys([*spellings, *words]):
+        for word in sorted(set(words)):
             alike[fold(word)].append(word)
         if group := next((group for group in alike.values() if len(group) > 1), None):
             self.notes.append(
-                f"In column {column.name!r}, {group[0]!r} and {group[1]!r} count as different "
+                f"In column {name!r}, {group[0]!r} and {group[1]!r} count as different "
                 "categories; spell them alike if they are one."
             )
-        return spellings
 
     def _edits(
         self, batch: Batch, filler: Filler, needed: list[int]
