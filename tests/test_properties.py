@@ -16,7 +16,24 @@ from torchimpute import Imputer, impute
 
 TABLES = int(os.environ.get("TORCHIMPUTE_TABLES", "40"))
 # Rounding, taken for a signal, would change the fills of these tables.
-SENSITIVE = {197, 263, 379, 449, 501, 573, 936, 1304, 1522, 2048, 2187, 2977, 7568, 7792}
+SENSITIVE = {
+    197,
+    263,
+    379,
+    449,
+    501,
+    573,
+    936,
+    1304,
+    1522,
+    2048,
+    2187,
+    2701,
+    2977,
+    6288,
+    7568,
+    7792,
+}
 
 
 class Case(NamedTuple):

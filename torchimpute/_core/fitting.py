@@ -11,7 +11,7 @@ from .encoding import Encoding, any_in_row, extremes, find_fences, fit_encoding,
 from .fill import DEFAULT_NEIGHBORS, Filler
 from .gaussian import Learner
 from .reference import Reference
-from .ridge import ROUNDING, TILT
+from .ridge import ROUNDING
 from .seeded import some_rows
 from .stages import Stages
 from .validation import Trial, calibrate, learn_blend, learn_relevance
@@ -21,6 +21,7 @@ WIDEST_GAUSSIAN = 256  # features; a wider table never forms a features × featu
 PASS_BUDGET = 2**14  # rows refreshed in all, though every table gets one pass
 MOST_PASSES = 4
 LEAST_GAIN = 0.01  # of the squared error, for another pass to be worth its time
+LEAST_LOSS = 1e-4  # of it, for a pass to be undone; a smaller one may be rounding
 EXACT = 0.02  # in deviations: the error under which other columns determine a column
 
 
@@ -73,7 +74,7 @@ def _refine(x: Tensor, filler: Filler, std: bool) -> Reference:
         filler = filler.having(blend=learn_blend(trial, guess, filler))
         z = filler.blend(guess.estimates)
         error = float((trial.squared_errors(z) / shown.noise[2]).nanmean())
-        if not error > least * (1 + TILT):
+        if not error > least * (1 + LEAST_LOSS):
             best, best_guess = filler, guess
         if done == passes or not error < least * (1 - LEAST_GAIN):
             break

@@ -16,7 +16,7 @@ INFLATION = 1.4  # on the degrees of freedom: tames GCV's habit of under-smoothi
 LEAST_ALPHA = 1e-13  # of the Gram matrix's trace; below it, λ is lost in rounding
 LEAST_RESIDUAL = 1e-13  # of ‖B‖², likewise
 ROUNDING = 1e-20  # a sum of squares in z below this is what rounding left of 0
-TILT = 1e-9  # on one of two scores, so that where they are equal rounding does not choose
+TILT = 1e-9  # on each further λ's score, so that where GCV is flat rounding does not choose
 TINY = 1e-100
 
 
