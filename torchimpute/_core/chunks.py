@@ -30,6 +30,16 @@ def memory_limit(options: Options, device: torch.device) -> int:
     return max(MIN_MEMORY, min(free // 2, CUDA_MEMORY))
 
 
+def _warm_heap(memory: int) -> int:
+    """The bytes worth using for a chunk on the CPU.
+
+    Until glibc has seen one large block freed, it gives each chunk's pages back to the system and
+    faults them in again for the next, which takes a sixth of the time. The block is never touched.
+    """
+    torch.empty(min(memory, CPU_CHUNK - 2**13), dtype=torch.uint8, device="cpu")
+    return CPU_CHUNK * torch.get_num_threads()
+
+
 def run_chunks(
     work: Work,
     tables: Sequence[Tensor],
@@ -48,7 +58,7 @@ def run_chunks(
     counts, order = gaps.sort(descending=True, stable=True)
     counts = counts.cpu()
     total, memory = int((counts > 0).sum()), memory_limit(options, device) // 2
-    useful = CPU_CHUNK * torch.get_num_threads() if device.type == "cpu" else memory
+    useful = _warm_heap(memory) if device.type == "cpu" else memory
     carrier = transfer.between(tables, device)
     started: deque[tuple[Tensor, transfer.Arrival]] = deque()
     bar = None
