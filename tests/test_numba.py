@@ -1,5 +1,6 @@
 """What is particular to the Numba back end. Its results meet the oracle in test_oracle.py."""
 
+import gc
 import os
 import platform
 import re
@@ -135,7 +136,10 @@ def test_look_up_is_one_instruction_with_avx512():
 
 
 def test_a_tree_lives_as_long_as_its_imputer():
-    x, before = gappy(300, 4), len(numba_tree._trees)
+    x = gappy(300, 4)
+    Imputer(backend="numba").fit(x)(x)  # a call that compiles leaves its frames in cycles
+    gc.collect()
+    before = len(numba_tree._trees)
     imputer = Imputer(backend="numba").fit(x)
     imputer(x)
     reference = imputer._fitted.reference
