@@ -149,7 +149,8 @@ def start(args):
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-JOBS = {job.__name__: job for job in (paper, table, search, rate, latency, growth, start)}
+# `growth` goes first, because a child's peak memory counts its parent's.
+JOBS = {job.__name__: job for job in (growth, paper, table, search, rate, latency, start)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
@@ -163,5 +164,6 @@ if __name__ == "__main__":
     if unknown := set(args.jobs) - JOBS.keys():
         parser.error(f"no job {unknown.pop()!r}; choose from {', '.join(JOBS)}")
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads", flush=True)
-    for name in args.jobs or JOBS:
-        JOBS[name](args)
+    for name, job in JOBS.items():
+        if name in (args.jobs or JOBS):
+            job(args)
