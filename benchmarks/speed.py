@@ -3,7 +3,7 @@
     python benchmarks/speed.py [JOB ...] [--data FOLDER] [--backend NAME] [--small]
 
 FOLDER holds letter.npz and protein_casp.npz, each with its table as X. Without it, generated
-tables of the same shapes stand in. Our times include `fit`, and are the best of five runs.
+tables of the same shapes stand in. Our times include `fit`, except in `rate` and `latency`.
 """
 
 import argparse
