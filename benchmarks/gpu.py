@@ -17,16 +17,19 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
+from generators import surface, with_gaps
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]  # a checkout is enough
 
 import oracle  # noqa: E402
 
-from torchimpute import Imputer, _kernels  # noqa: E402
+from torchimpute import Imputer  # noqa: E402
+from torchimpute._model.fill import Filler  # noqa: E402
 
 
 class Job(NamedTuple):
@@ -51,13 +54,9 @@ TOLERANCE = 1e-4  # in deviations
 
 def tables(job, share, device):
     """(truth, x, reference): rows near a curved surface of 12 dimensions."""
-    generator = torch.Generator(device).manual_seed(0)
-    normal = partial(torch.randn, generator=generator, device=device)
     count, rows = (max(64, int(n * share)) for n in (job.reference, job.rows or job.reference))
-    truth = torch.tanh(normal(count + rows, 12) @ normal(12, 32) / 3)
-    truth = truth / truth.std(0) + 0.05 * normal(truth.shape)
-    hidden = torch.rand(truth.shape, generator=generator, device=device) < 0.2
-    holed = truth.masked_fill(hidden, torch.nan)
+    truth = surface(count + rows, 32, 12)
+    truth, holed = (torch.from_numpy(x).to(device) for x in (truth, with_gaps(truth)))
     if job.rows is None:
         return truth[:rows], holed[:rows], holed[:rows]
     return truth[:rows], holed[:rows], (holed if job.method == "auto" else truth)[rows:]
@@ -104,22 +103,19 @@ def timed(work, device):
 
 def staged(work, device):
     """The seconds in all and in each stage, with a wait for the device around every stage."""
-    choose, spent = _kernels.choose, Counter()
+    spent, stages = Counter(), ("find_neighbors", "guess")
+    plain = {name: getattr(Filler, name) for name in stages}
 
-    def clocked(label, stage, *arguments):
-        seconds, result = timed(partial(stage, *arguments), device)
-        spent[label] += seconds
-        return result
+    def clocked(name):
+        def stage(*arguments):
+            seconds, result = timed(partial(plain[name], *arguments), device)
+            spent["search" if name == "find_neighbors" else "estimate"] += seconds
+            return result
 
-    def watched(*arguments):
-        stages, labels = choose(*arguments), ("condition", "search", "estimate")
-        return stages._replace(**{n: partial(clocked, n, getattr(stages, n)) for n in labels})
+        return stage
 
-    _kernels.choose = watched
-    try:
+    with mock.patch.multiple(Filler, **{name: clocked(name) for name in stages}):
         seconds, _ = timed(work, device)
-    finally:
-        _kernels.choose = choose
     return seconds, {**spent, "other": seconds - spent.total()} if spent else {}
 
 
@@ -129,8 +125,7 @@ def deviation(imputer, job, x, reference, filled):
     if job.method == "rlls":
         expected = oracle.published(x, reference.cpu().numpy(), "rlls", 20)[0]
     else:
-        learnt = imputer._fitted.reference.tensors()
-        expected = oracle.default(x, {n: tensor.cpu().numpy() for n, tensor in learnt.items()})[0]
+        expected = oracle.default(x, oracle.learnt(imputer))[0]
     return float(np.abs(filled - expected).max())
 
 
@@ -223,25 +218,26 @@ def report(label, results):
 
 
 def try_tiles(device):
-    """Time the Triton search under other tiles, for `triton_scan.TILES`."""
-    from torchimpute._kernels import triton_scan, triton_search
+    """Time the Triton search under other tiles, for `scan.TILES`."""
+    from torchimpute._kernels.triton import scan
+    from torchimpute._kernels.triton.search import Search
 
     _, x, reference = tables(JOBS["rlls"], 1.0, device)
     wanted, known = x[:20_000].isnan(), torch.rand_like(reference) < 0.8
-    question = x[:20_000].nan_to_num().double(), (~wanted).double(), wanted, reference.double()
-    search = partial(triton_search.search, *question, known, 65, 2**32)
+    question = x[:20_000].nan_to_num().double(), (~wanted).double(), wanted
+    search = partial(Search(reference.double(), known, 65), *question, 2**32)
     for tile in [
         *((128, 64, 8, stages, registers) for stages in (2, 3, 4) for registers in (128, 255)),
         *((64, 64, 4, 2, 128), (64, 64, 4, 3, 168), (128, 32, 4, 3, 168), (128, 64, 4, 3, 255)),
         *((128, 128, 8, 2, 255), (256, 64, 8, 3, 255), (256, 64, 16, 3, 128)),
     ]:
-        triton_scan.TILES[32] = triton_scan.Tile(*tile)
+        scan.TILES[32] = scan.Tile(*tile)
         try:
             seconds = min(timed(search, device)[0] for _ in range(3))
             outcome = f"{len(wanted) * len(known) / seconds / 1e9:.0f} G pairs/s"
         except Exception as error:
             outcome = f"FAILED: {error}"
-        print(f"{triton_scan.TILES[32]}: {outcome}", flush=True)
+        print(f"{scan.TILES[32]}: {outcome}", flush=True)
 
 
 def main():

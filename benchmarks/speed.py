@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from generators import surface, with_gaps
 from sklearn.impute import KNNImputer
 
 from torchimpute import Imputer, impute
@@ -33,14 +34,6 @@ def times(work, runs):
         yield time.perf_counter() - start
 
 
-def surface(rows, columns, dimensions):
-    """Noisy rows on a curved surface."""
-    rng = np.random.default_rng(columns)
-    x = rng.normal(size=(rows, dimensions)) @ rng.normal(size=(dimensions, columns))
-    x = np.tanh(x / np.sqrt(dimensions))
-    return (x / x.std(0) + rng.normal(scale=0.05, size=x.shape)).astype(np.float32)
-
-
 def real(args, name, rows, columns):
     """`rows` standardized rows of a table; past its own, they are resampled with jitter."""
     if args.data is None:
@@ -52,17 +45,13 @@ def real(args, name, rows, columns):
     return rng.choice(x, rows) + 0.02 * rng.standard_normal((rows, columns), np.float32)
 
 
-def holed(x):
-    return np.where(np.random.default_rng(1).random(x.shape, np.float32) < 0.2, np.nan, x)
-
-
 def compare(what, ours, peer, name="KNNImputer"):
     print(f"{what}: {ours:.3g} s against {name}'s {peer:.3g} s, {peer / ours:.1f}x")
 
 
 def paper(args):
     x, rows = surface(24_000 // args.shrink, 32, 12), 4_000 // args.shrink
-    x, reference = holed(x[:rows]), x[rows:]
+    x, reference = with_gaps(x[:rows]), x[rows:]
     compare(
         f"rlls, K = 20, {len(x):,} rows against {len(reference):,} x 32",
         best_time(lambda: impute(x, reference, method="rlls", backend=args.backend), 5),
@@ -71,7 +60,7 @@ def paper(args):
 
 
 def table(args):
-    x = holed(real(args, "letter", 20_000 // args.shrink, 16))
+    x = with_gaps(real(args, "letter", 20_000 // args.shrink, 16))
     compare(
         f"default method, {len(x):,} x 16 as its own reference",
         best_time(lambda: impute(x, backend=args.backend), 5),
@@ -83,7 +72,7 @@ def search(args):
     import faiss
 
     x, rows = surface(120_000 // args.shrink, 32, 12), 20_000 // args.shrink
-    x, reference = holed(x[:rows]), x[rows:]
+    x, reference = with_gaps(x[:rows]), x[rows:]
     options = {"method": "knn", "n_neighbors": 64, "backend": args.backend}
     ours = best_time(lambda: impute(x, reference, **options), 5)
     peer = best_time(lambda: faiss.knn(np.nan_to_num(x), reference, 64), 3)
@@ -96,7 +85,7 @@ def rate(args):
     square = rng.standard_normal((side, side), np.float32)
     peak = 2 * side**3 / best_time(lambda: square @ square, 5)
     reference = rng.standard_normal((100_000 // args.shrink, 32), np.float32)
-    x = holed(reference[: len(reference) // 10] + rng.standard_normal(32, np.float32))
+    x = with_gaps(reference[: len(reference) // 10] + rng.standard_normal(32, np.float32))
     imputer = Imputer(method="knn", n_neighbors=64, backend=args.backend).fit(reference)
     pairs = len(x) * len(reference) / best_time(lambda: imputer(x), 3)
     print(
@@ -106,7 +95,7 @@ def rate(args):
 
 
 def latency(args):
-    x = holed(real(args, "letter", 20_000 // args.shrink, 16))
+    x = with_gaps(real(args, "letter", 20_000 // args.shrink, 16))
     ours, peer = Imputer(backend=args.backend).fit(x), KNNImputer().fit(x)
     x = x[np.isnan(x).any(1)]
     for size, runs in (1, 200), (256, 20):
@@ -130,7 +119,7 @@ def growth(args):
 
 
 def grow(args, rows):
-    x = holed(real(args, "protein_casp", rows, 9))
+    x = with_gaps(real(args, "protein_casp", rows, 9))
     impute(x[:5_000], backend=args.backend)  # loads the kernels
     seconds = best_time(lambda: impute(x, backend=args.backend), 3 if rows < 100_000 else 1)
     unit = 1 if sys.platform == "darwin" else 1024

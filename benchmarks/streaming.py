@@ -26,15 +26,11 @@ GROUP = 1_000_000
 
 
 def write(path: Path, rows: int) -> None:
-    rng = np.random.default_rng(0)
-    mix = rng.normal(size=(3, COLUMNS))
-    schema = pa.schema({f"x{j}": pa.float64() for j in range(COLUMNS)})
-    with pq.ParquetWriter(path, schema) as writer:
-        for start in range(0, rows, GROUP):
-            x = np.tanh(rng.normal(size=(min(GROUP, rows - start), 3)) @ mix / 2)
-            x += 0.05 * rng.normal(size=x.shape)
-            columns = [pa.array(column, mask=rng.random(len(x)) < 0.1) for column in x.T]
-            writer.write_table(pa.table(columns, schema=schema))
+    from generators import surface, with_gaps  # it brings torch, which the parent must not hold
+
+    x = with_gaps(surface(rows, COLUMNS, 3).astype(float), 0.1)
+    columns = {f"x{j}": pa.array(column, from_pandas=True) for j, column in enumerate(x.T)}
+    pq.write_table(pa.table(columns), path, row_group_size=GROUP)
 
 
 def check(path: Path, rows: int) -> None:

@@ -91,8 +91,16 @@ def published(x, reference, method, n_neighbors, alpha="gcv", weights="distance"
     return np.where(np.isnan(x), z * scale + offset, x), neighbors
 
 
+def learnt(imputer):
+    """The arrays in an imputer's state_dict, each under the last word of its key."""
+    state = {key: tensor.cpu().numpy() for key, tensor in imputer.state_dict().items()}
+    named = {key.rpartition(".")[2]: array for key, array in state.items()}
+    absent = dict.fromkeys(("known", "relevance", "precision"), np.zeros(0))
+    return absent | named | {"blend": state["blend.weights"]}
+
+
 def default(x, learnt, n_neighbors=64, relative=True):
-    """x filled by the default method, given what `fit` learnt as a dict of arrays by name.
+    """x filled by the default method, given what `fit` has `learnt`.
 
     Returns the values, their standard deviations and the neighbours. Every incomplete row needs
     some evidence, and no cell may be wild.
@@ -110,7 +118,7 @@ def default(x, learnt, n_neighbors=64, relative=True):
         estimates = np.clip(estimates, low, high)
         blended = (learnt["blend"] * estimates).sum(0)
         disagreement = (learnt["blend"] * (estimates - blended) ** 2).sum(0)
-        gain, floor, _ = learnt["noise"]
+        gain, floor = learnt["gain"], learnt["floor"]
         deviation = np.sqrt(gain * (scatter + disagreement) + floor) * scale
         raw = blended * scale + offset
         for column in np.flatnonzero(np.isnan(row)):

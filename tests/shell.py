@@ -5,7 +5,6 @@ import io
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import pytest
 
 from torchimpute.cli import main
@@ -61,14 +60,6 @@ def shell(tmp_path, monkeypatch, capsys):
 
 def snapshot(folder="."):
     return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
-
-
-def numbers(rows=60, columns=4, share=0.1, seed=0):
-    """Related columns, with gaps."""
-    rng = np.random.default_rng(seed)
-    x = rng.normal(size=(rows, 2)) @ np.random.default_rng(0).normal(size=(2, columns))
-    x = 10 * x + rng.normal(size=x.shape) + 50
-    return np.where(rng.random(x.shape) < share, np.nan, x)
 
 
 def as_text(rows, **dialect):

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from generators import numbers
 from scipy.stats import ks_2samp
-from shell import numbers
 from sklearn.impute import KNNImputer, SimpleImputer
 
 import torchimpute

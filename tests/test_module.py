@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import needs_cuda
-from gappy import gappy
+from generators import gappy
 from torch import nn
 
 import torchimpute
@@ -124,7 +124,7 @@ def test_threads_share_one_imputer(imputer):
 @needs_cuda
 def test_the_reference_follows_the_device_unless_the_option_pins_it():
     def home(module):
-        return module.state_dict()["donors"].device.type
+        return module.state_dict()["reference.donors"].device.type
 
     x = gappy()
     imputer = Imputer().fit(x)

@@ -1,10 +1,12 @@
 """The options that every front takes: defined, documented and checked once."""
 
+import inspect
 import math
+import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,52 +18,57 @@ CHOICES = {
 }
 MAX_NEIGHBORS = 1024
 MIN_MEMORY = 2**20
+RUNTIME = ("backend", "device", "memory_limit", "progress")  # the machine's options: never saved
 
 Bound = float | Sequence[float] | None
+Front = TypeVar("Front")
+
+
+def _option(default: Any, meaning: str) -> Any:
+    return field(default=default, metadata={"help": meaning})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Keyword options of `impute`, `Imputer` and `LLSImputer`.
+    """Keyword options of `impute`, `Imputer`, `LLSImputer`, `evaluate` and the command line."""
 
-    Attributes:
-        method: "auto", or the paper's "rlls", "lls" or "knn".
-        n_neighbors: How many neighbours, capped at the donors there are. None leaves it to the
-            method.
-        alpha: The Tikhonov penalty λ: "gcv", a fixed value, or a sequence for GCV to choose from.
-        weights: For "knn": "distance" (1/d²) or "uniform".
-        standardize: Scale the columns inside, and answer in the original units.
-        bounds: The range of the fills: "observed", None, or (low, high), each a number, one
-            number for each column, or None. "auto" is None for the paper's methods. For the
-            default method it is the observed range, where a gap in the reference that the
-            other columns determine almost exactly counts as observed.
-        categorical: Positions or names of the columns that hold categories.
-        add_indicator: Append the full-width mask of missing cells.
-        backend: "auto", "torch", "numba" or "triton".
-        device: Where to compute. The result returns to where the input was.
-        max_reference: Keep a seeded sample of at most this many reference rows.
-        memory_limit: Bytes of working memory for one call, besides the table, its result, 24
-            bytes a row, the reference and, in `fit`, a few copies of the reference.
-        progress: Show a progress bar on long work.
-    """
-
-    method: str = "auto"
-    n_neighbors: int | None = None
-    alpha: str | float | Sequence[float] = "gcv"
-    weights: str = "distance"
-    standardize: bool = True
-    bounds: str | tuple[Bound, Bound] | None = "auto"
-    categorical: Sequence[int | str] | None = None
-    add_indicator: bool = False
-    backend: str = "auto"
-    device: str | torch.device | None = None
-    max_reference: int | None = None
-    memory_limit: int | None = None
-    progress: bool = False
+    method: str = _option("auto", '"auto", or the paper\'s "rlls", "lls" or "knn".')
+    n_neighbors: int | None = _option(
+        None, "How many neighbours, capped at the donors there are. None leaves it to the method."
+    )
+    alpha: str | float | Sequence[float] = _option(
+        "gcv", 'The Tikhonov penalty λ: "gcv", a fixed value, or a sequence for GCV to choose from.'
+    )
+    weights: str = _option("distance", 'For "knn": "distance" (1/d²) or "uniform".')
+    standardize: bool = _option(True, "Scale the columns inside, and answer in the original units.")
+    bounds: str | tuple[Bound, Bound] | None = _option(
+        "auto",
+        'The range of the fills: "observed", None, or (low, high), each a number, one number for '
+        'each column, or None. "auto" is None for the paper\'s methods. For the default method it '
+        "is the observed range, where a gap in the reference that the other columns determine "
+        "almost exactly counts as observed.",
+    )
+    categorical: Sequence[int | str] | None = _option(
+        None, "Positions or names of the columns that hold categories."
+    )
+    add_indicator: bool = _option(False, "Append the full-width mask of missing cells.")
+    backend: str = _option("auto", '"auto", "torch", "numba" or "triton".')
+    device: str | torch.device | None = _option(
+        None, "Where to compute. The result returns to where the input was."
+    )
+    max_reference: int | None = _option(
+        None, "Keep a seeded sample of at most this many reference rows."
+    )
+    memory_limit: int | None = _option(
+        None,
+        "Bytes of working memory for one call, besides the table, its result, 24 bytes a row, the "
+        "reference and, in `fit`, a few copies of the reference.",
+    )
+    progress: bool = _option(False, "Show a progress bar on long work.")
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            object.__setattr__(self, field.name, _plain(getattr(self, field.name)))
+        for name in HELP:
+            object.__setattr__(self, name, _plain(getattr(self, name)))
         for name, choices in CHOICES.items():
             self._demand(name, getattr(self, name) in choices, f"use one of {choices}")
         for name in ("standardize", "add_indicator", "progress"):
@@ -96,14 +103,26 @@ class Options:
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> "Options":
         """The options, with an error that lists them if a name is unknown."""
-        known = [field.name for field in fields(cls)]
-        if unknown := sorted(keywords.keys() - known):
-            raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(known)}")
+        if unknown := sorted(keywords.keys() - HELP.keys()):
+            raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(HELP)}")
         return cls(**keywords)
 
     def _demand(self, name: str, valid: bool, rule: str) -> None:
         if not valid:
             raise ValueError(f"{name}={getattr(self, name)!r} is not valid; {rule}")
+
+
+HELP: dict[str, str] = {option.name: option.metadata["help"] for option in fields(Options)}
+
+
+def documents_options(front: Front) -> Front:
+    """Append the options' documentation to that of a function or class that takes them."""
+    listed = "\n".join(
+        textwrap.fill(f"{name}: {meaning}", 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
+        for name, meaning in HELP.items()
+    )
+    front.__doc__ = f"{inspect.cleandoc(front.__doc__ or '')}\n\nKeyword Args:\n{listed}"
+    return front
 
 
 def _plain(value: Any) -> Any:

@@ -4,22 +4,28 @@ import dataclasses
 import math
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _fitted, _frames, _operator, metrics
-from ._columns import Column, Label, passed
-from ._core import fill
+from . import _notices, metrics
+from ._core import hiding
 from ._core.baselines import fill_by_knn, fill_by_mean
 from ._core.seeded import some_rows
-from ._options import Options
-from .module import documents_options
+from ._core.trial import Trial
+from ._model import fill
+from ._model.findings import Finding
+from ._model.fitted import learn
+from ._options import Options, documents_options
+from ._tables import reading
+from ._tables.columns import Column, Label, listing, passed
+
+__all__ = ["Evaluation", "evaluate"]
 
 METHODS = ("torchimpute", "knn", "mean")
 MOST_ROWS = 5000  # in which cells are hidden
-NINETY = 1.645  # deviations on each side of a 90% interval
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -58,7 +64,7 @@ class Evaluation:
         numeric = [j for j, column in enumerate(self._columns) if column.role == "number"]
         numeric = [j for j in numeric if self._hidden[:, j].any()]
         if unknown := [name for name in columns or () if name not in (names[j] for j in numeric)]:
-            raise ValueError(f"cannot plot {_frames.listing(unknown)}; name scored numeric columns")
+            raise ValueError(f"cannot plot {listing(unknown)}; name scored numeric columns")
         counts = self._gaps.sum(0).tolist()
         shown = sorted(numeric, key=lambda j: -counts[j])[:4]
         panels = [
@@ -106,26 +112,34 @@ def evaluate(x: Any, *, hide: float = 0.1, seed: int = 0, **options: Any) -> Eva
         hide: The share of each column's known cells to hide, in at most 5,000 rows.
         seed: Picks the hidden cells.
     """
+    given = reading.prepare(x, None, Options.from_keywords(options), "x")
+    found, noticed = run_trial(given, hide, seed)
+    _notices.warn(noticed, given.names, {})
+    return found
+
+
+def run_trial(given: reading.Prepared, hide: float, seed: int) -> tuple[Evaluation, list[Finding]]:
+    """`evaluate` on a table that has been read, and what its fit noticed."""
     if not 0 < hide < 1:
         raise ValueError(f"hide={hide!r} is not valid; use a share between 0 and 1, such as 0.1")
-    given = _fitted.prepare(x, None, Options.from_keywords(options), "x")
     categorical, home = given.categorical, given.x.device
     table = given.x[some_rows(len(given.x), given.options.max_reference, home)].cpu().double()
+    trial = Trial.of(table, partial(hiding.by_column, share=hide, seed=seed, most_rows=MOST_ROWS))
+    if not trial.hidden.any():
+        raise ValueError("no column has two known cells, so none can be hidden; pass more rows")
+    shown = table.index_copy(0, trial.rows, trial.shown)
+    fitted, noticed = learn(given._replace(x=shown, numbers=None), given.options, home)
+    found = fill.explain(trial.shown, fitted.filler(shown))
+    knn = fill_by_knn(trial.shown, trial.hidden, shown, categorical)
+    mean = fill_by_mean(trial.shown, shown, categorical)
+    fills = dict(zip(METHODS, (found.values, knn, mean), strict=True))
     columns = [
         Column(name, "category" if j in categorical else "number")
         for j, name in enumerate(given.names)
     ]
-    rows, hidden = _hide(table, hide, seed)
-    truth = table[rows]
-    shown = table.index_copy(0, rows, truth.masked_fill(hidden, torch.nan))
-    fitted = _fitted.learn(given._replace(x=shown, columns=None, numbers=None), home, std=True)
-    found = fill.explain(shown[rows], _operator.prepare(shown, fitted.reference, given.options))
-    knn = fill_by_knn(shown[rows], hidden, shown, categorical)
-    mean = fill_by_mean(shown[rows], shown, categorical)
-    fills = dict(zip(METHODS, (found.values, knn, mean), strict=True))
-    scores = _scores(columns, table.isnan(), truth, hidden, fills, found.std)
-    left_out = passed(given.columns or ())
-    return Evaluation(len(table), scores, left_out, columns, table.isnan(), truth, hidden, fills)
+    gaps, left_out = table.isnan(), passed(given.columns or ())
+    scores = _scores(columns, gaps, trial, fills, found.std)
+    return Evaluation(len(table), scores, left_out, columns, gaps, *trial[1:], fills), noticed
 
 
 def printable(name: object) -> str:
@@ -133,40 +147,20 @@ def printable(name: object) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(name))
 
 
-def _hide(table: Tensor, share: float, seed: int) -> tuple[Tensor, Tensor]:
-    """Some rows, and the cells to hide in them. Every column keeps a known cell."""
-    generator = torch.Generator().manual_seed(seed)
-    rows = torch.randperm(len(table), generator=generator)[:MOST_ROWS].sort().values
-    known = ~table[rows].isnan()
-    keys = torch.rand(known.shape, generator=generator, dtype=torch.float64).where(known, 2.0)
-    counts = (share * known.sum(0).double()).round().clamp_min(1).clamp_max(known.sum(0) - 1)
-    hidden = keys.argsort(0).argsort(0) < counts
-    if not hidden.any():
-        raise ValueError("no column has two known cells, so none can be hidden; pass more rows")
-    return rows, hidden
-
-
 def _scores(
-    columns: list[Column],
-    gaps: Tensor,
-    truth: Tensor,
-    hidden: Tensor,
-    fills: dict[str, Tensor],
-    std: Tensor,
+    columns: list[Column], gaps: Tensor, trial: Trial, fills: dict[str, Tensor], std: Tensor
 ) -> list[dict[str, Any]]:
+    _, truth, hidden = trial
     numeric, counts = torch.tensor([column.role == "number" for column in columns]), hidden.sum(0)
 
-    def percent(cells: Tensor) -> Tensor:
-        return 100 * (cells & hidden).sum(0).double() / counts
-
     def measure(method: str, filled: Tensor) -> dict[str, list[float]]:
-        inside = percent((filled - truth).abs() <= NINETY * std)
+        inside = 100 * trial.coverage(filled, std)
         measures = {
             "rmse": (metrics.rmse(truth, filled, hidden), numeric),
             "pac": (metrics.pac(truth, filled, hidden), numeric),
             "dac": (metrics.dac(truth, filled), numeric),
             "coverage": (inside, numeric & (method == METHODS[0])),
-            "wrong": (percent(filled != truth), ~numeric),
+            "wrong": (100 * trial.mean(filled != truth), ~numeric),
         }
         return {
             key: values.where(applies & (counts > 0), torch.nan).tolist()

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._core import chunks
-from ._core.encoding import extremes
-from ._core.neighbors import least
-from ._core.ridge import ridge
-from ._inputs import Table, read_array, refuse_infinity
+from ._core.columnwise import extremes
+from ._core.linalg.ridge import GCV_GRID, ridge
+from ._core.search.neighbors import least
 from ._options import Options
+from ._runtime import chunks
+from ._tables.arrays import Table, read_array, refuse_infinity
 
 __all__ = ["Neighbors", "Ridge", "masked_distances", "nearest_neighbors", "ridge_gcv"]
 
@@ -126,7 +126,7 @@ def ridge_gcv(
     k, width, count = left.leading[-1], left.x.shape[1], 1 if single else right.x.shape[1]
     a, b = left.x.reshape(-1, k, width), right.x.reshape(-1, k, count)
     relative = options.alpha == "gcv"
-    grid = torch.logspace(-8, 1, 37, dtype=torch.float64) if relative else options.alpha
+    grid = torch.logspace(*GCV_GRID, dtype=torch.float64) if relative else options.alpha
     alphas = torch.as_tensor(grid, dtype=torch.float64).flatten().to(a.device)
 
     n = min(k, width)

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._core.encoding import extremes
-from ._inputs import read_array, refuse_infinity
+from ._core.columnwise import extremes
+from ._tables.arrays import read_array, refuse_infinity
 
 __all__ = ["dac", "pac", "rmse"]
 

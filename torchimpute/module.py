@@ -1,29 +1,22 @@
 """`Imputer`, a layer that is fitted once, and `impute`, which fits and fills in one call."""
 
-import dataclasses
-import inspect
 import os
 from collections.abc import Callable
 from numbers import Integral
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from . import _fitted, _operator, _storage, _streams
-from ._columns import Column
-from ._core import draws, fill
-from ._fitted import Fitted
-from ._options import Options
+from . import _notices
+from ._model import draws, fill, operator, saving
+from ._model.fitted import Fitted, learn
+from ._options import Options, documents_options
+from ._runtime.devices import available
+from ._tables import reading, streams
+from ._tables.columns import Column, passed
 
-Front = TypeVar("Front")
-
-
-def documents_options(front: Front) -> Front:
-    """Append the options' documentation to that of a function or class that takes them."""
-    listed = inspect.cleandoc(Options.__doc__ or "").partition("Attributes:")[2]
-    front.__doc__ = f"{inspect.cleandoc(front.__doc__ or '')}\n\nKeyword Args:{listed}"
-    return front
+__all__ = ["Explanation", "Imputer", "impute"]
 
 
 class Explanation(NamedTuple):
@@ -59,9 +52,9 @@ class Imputer(nn.Module):
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
-        self._configure(Options.from_keywords(options))
+        self._options = Options.from_keywords(options)
         self._fitted: Fitted | None = None
-        self._device = _fitted.available(self._options.device) or torch.device("cpu")
+        self._device = available(self._options.device) or torch.device("cpu")
 
     @property
     def columns(self) -> tuple[Column, ...] | None:
@@ -78,18 +71,17 @@ class Imputer(nn.Module):
 
     def forward(self, x: Any, observed: Any = None) -> Any:
         """x with its gaps filled; (..., columns). Gaps are NaN, or False in `observed`."""
-        fitted = self._state()
+        fitted = fitted_of(self)
         table = fitted.read(x, observed)
-        values = _operator.fill(table.x, fitted.reference, self._options, self._text)
+        values = operator.forward(table.x, fitted, self._operands)
         return table.filled(values, self._options.add_indicator)
 
     @torch.no_grad()
     def explain(self, x: Any, observed: Any = None) -> Explanation:
         """Fill x, and say how sure each fill is and where it came from."""
-        fitted = self._state()
+        fitted = fitted_of(self)
         table = fitted.read(x, observed)
-        filler = _operator.prepare(table.x, fitted.reference, self._options)
-        found = fill.explain(table.x.detach(), filler)
+        found = fill.explain(table.x.detach(), fitted.filler(table.x))
         return Explanation(
             values=table.filled(found.values),
             std=table.cells(found.std, 0.0),
@@ -113,15 +105,15 @@ class Imputer(nn.Module):
             raise TypeError(
                 f"generator={generator!r} is not valid; use torch.Generator().manual_seed(seed)"
             )
-        fitted = self._state()
+        fitted = fitted_of(self)
         table = fitted.read(x, observed)
-        filler = _operator.prepare(table.x, fitted.reference, self._options)
+        filler = fitted.filler(table.x)
         generator = generator or torch.Generator().manual_seed(0)
         return table.draws(draws.draw(table.x.detach(), filler, int(n), generator))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted imputer to a file, atomically. The file contains the reference rows."""
-        _storage.write(_storage.pack(self._state(), self._options), path)
+        saving.save(fitted_of(self), path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -129,67 +121,68 @@ class Imputer(nn.Module):
 
         `overrides` may set backend, device, memory_limit, progress and add_indicator.
         """
-        imputer, free = cls(**overrides), (*_storage.RUNTIME, "add_indicator")
-        if fixed := sorted(overrides.keys() - free):
-            raise TypeError(f"{fixed[0]} was fixed at fit; load can set {', '.join(free)}")
-        imputer._restore(_storage.read(path), os.fspath(path))
-        imputer._configure(dataclasses.replace(imputer._options, **overrides))
+        imputer = cls(**overrides)
+        imputer._adopt(saving.load(path, overrides), imputer._device)
         return imputer
 
     def extra_repr(self) -> str:
         chosen, usual = vars(self._options), vars(Options())
         return ", ".join(f"{k}={v!r}" for k, v in chosen.items() if v != usual[k])
 
-    def _configure(self, options: Options) -> None:
-        self._options, self._text = options, _operator.to_text(options)
-
-    def _state(self) -> Fitted:
-        if self._fitted is None:
-            raise RuntimeError("this Imputer is not fitted; call fit(table) or load a saved one")
-        return self._fitted
-
-    # Tensors made in inference mode could never take part in a backward pass.
-    @torch.inference_mode(False)
     def _fit(self, x: Any, observed: Any, name: str, std: bool) -> Self:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            prepared = _fitted.prepare(x, observed, self._options, name)
-            self._fitted = _fitted.learn(prepared, self._device, std)
-        self._device = self._fitted.reference.donors.device
+        table = reading.prepare(x, observed, self._options, name)
+        fitted, noticed = learn(table, self._options, self._device, std)
+        _notices.warn(noticed, table.names, passed(table.columns or ()))
+        self._adopt(fitted, fitted.model.device)
         return self
 
-    @torch.inference_mode(False)
-    def _restore(self, state: Any, source: str) -> None:
-        self._fitted, options = _storage.unpack(state, self._options, source)
-        self._configure(options)
-        self._move(self._device)
-
-    @torch.inference_mode(False)
-    def _move(self, device: torch.device) -> None:
-        self._device = device
-        if self._fitted:
-            self._fitted = self._fitted._replace(reference=self._fitted.reference.to(device))
+    @torch.inference_mode(False)  # its tensors could never take part in a backward pass
+    def _adopt(self, fitted: Fitted, device: torch.device) -> None:
+        self._fitted, self._options, self._device = fitted.to(device), fitted.options, device
+        self._operands = operator.Operands.of(self._fitted)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = fn(torch.empty(0, device=self._device)).device
         if self._options.device is None and device.type in ("cpu", "cuda"):
-            self._move(device)
+            if self._fitted and device != self._device:
+                self._adopt(self._fitted, device)
+            self._device = device
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._fitted:
-            state = _storage.pack(self._fitted, self._options)
-            destination.update({prefix + key: tensor for key, tensor in state.items()})
+            destination.update({prefix + k: v for k, v in saving.pack(self._fitted).items()})
 
     def _load_from_state_dict(
         self, state: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
     ) -> None:
-        own = {key: state.pop(prefix + key) for key in _storage.KEYS if prefix + key in state}
-        if own:
-            self._restore(own, f"the state of {prefix[:-1]!r}" if prefix else "the state_dict")
+        keys = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
+        if own := {key: state.pop(prefix + key) for key in saving.own_keys(keys)}:
+            source = f"the state of {prefix[:-1]!r}" if prefix else "the state_dict"
+            self._adopt(saving.unpack(own, self._options, source), self._device)
         elif self._fitted:
-            missing.extend(prefix + key for key in _storage.KEYS)
+            missing.extend(prefix + key for key in saving.pack(self._fitted))
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the saved format, and so names none of the model's classes."""
+        state = {key: value for key, value in super().__getstate__().items() if key != "_operands"}
+        return state | {"_fitted": self._fitted and saving.pack(self._fitted)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        options = Options(**vars(state["_options"]))  # with the defaults of any newer options
+        super().__setstate__(state | {"_fitted": None, "_options": options})
+        if state["_fitted"]:
+            fitted = saving.unpickle(state["_fitted"], options)
+            self._adopt(fitted, fitted.model.device)
+
+
+def fitted_of(imputer: Imputer) -> Fitted:
+    """What the imputer has learnt, for the package's other fronts."""
+    if imputer._fitted is None:
+        raise RuntimeError("this Imputer is not fitted; call fit(table) or load a saved one")
+    return imputer._fitted
 
 
 @documents_options
@@ -204,9 +197,9 @@ def impute(x: Any, reference: Any = None, *, observed: Any = None, **options: An
     imputer = Imputer(**options)
     if reference is not None:
         return imputer._fit(reference, None, "reference", std=False)(x, observed)
-    if _streams.is_stream(x):
+    if streams.is_stream(x):
         raise TypeError("x holds batches; call Imputer().fit(batches), and then fill each batch")
     if 0 in getattr(x, "shape", ())[:-1]:  # nothing to learn from, and nothing to fill
-        table = _fitted.read_alone(x, observed, imputer._options)
+        table = reading.read_alone(x, observed, imputer._options)
         return table.filled(table.x.clone(), imputer._options.add_indicator)
     return imputer._fit(x, observed, "x", std=False)(x, observed)

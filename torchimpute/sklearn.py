@@ -1,14 +1,13 @@
 """`LLSImputer`, a scikit-learn transformer that can stand in for `KNNImputer`."""
 
-from dataclasses import fields
 from typing import Any, Self
 
 import numpy as np
 
-from . import _frames
 from ._extras import require
-from ._options import Options
-from .module import Imputer, documents_options
+from ._options import HELP, Options, documents_options
+from ._tables import frames
+from .module import Imputer, fitted_of
 
 require("sklearn", "sklearn")
 
@@ -73,8 +72,8 @@ class LLSImputer(TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn the reference from X. y is ignored."""
-        imputer = Imputer(**{field.name: getattr(self, field.name) for field in fields(Options)})
-        if _frames.is_frame(X):
+        imputer = Imputer(**{name: getattr(self, name) for name in HELP})
+        if frames.is_frame(X):
             validate_data(self, X, skip_check_array=True)
         self.imputer_ = imputer.fit(self._with_nan(X, reset=True))
         return self
@@ -83,9 +82,9 @@ class LLSImputer(TransformerMixin, BaseEstimator):
         """X with its gaps filled, followed by the indicators if `add_indicator` is set."""
         check_is_fitted(self, "imputer_")
         table, kept = self._with_nan(X, reset=False), self._kept()
-        if _frames.is_frame(table):
+        if frames.is_frame(table):
             filled = self.imputer_(self._in_order(table))
-            return filled if kept.all() else _frames.wrap(filled)[:, kept.nonzero()[0]].to_native()
+            return filled if kept.all() else frames.wrap(filled)[:, kept.nonzero()[0]].to_native()
         if not self._used().all():
             raise TypeError("this LLSImputer passes some columns through; give it a data frame")
         filled = self.imputer_(table)
@@ -98,7 +97,7 @@ class LLSImputer(TransformerMixin, BaseEstimator):
         """The names of the columns that `transform` returns."""
         check_is_fitted(self, "imputer_")
         names = OneToOneFeatureMixin.get_feature_names_out(self, input_features)
-        marks = [_frames.indicator_name(name) for name in names[self._used()]]
+        marks = [frames.indicator_name(name) for name in names[self._used()]]
         kept = self._kept()
         return np.array([*names, *marks], object)[: len(kept)][kept]
 
@@ -112,8 +111,8 @@ class LLSImputer(TransformerMixin, BaseEstimator):
         """X checked, with NaN or null in place of `missing_values`."""
         marker = self.missing_values
         marked = np.isscalar(marker) and marker == marker
-        if _frames.is_frame(X) and (reset or self.imputer_.columns):
-            return _frames.blanked(X, marker) if marked else X
+        if frames.is_frame(X) and (reset or self.imputer_.columns):
+            return frames.blanked(X, marker) if marked else X
         floats = [np.float64, np.float32, np.float16]
         table = validate_data(self, X, reset=reset, dtype=floats, ensure_all_finite=False)
         if marked:
@@ -124,7 +123,7 @@ class LLSImputer(TransformerMixin, BaseEstimator):
     def _in_order(self, frame: Any) -> Any:
         """Exactly the columns of `fit`, in their order, since later steps go by position."""
         names = [column.name for column in self.imputer_.columns or ()]
-        return _frames.select(_frames.wrap(frame), names, "X").to_native()
+        return frames.select(frames.wrap(frame), names, "X").to_native()
 
     def _used(self) -> np.ndarray:
         """For each column of the input, whether it is filled rather than passed through."""
@@ -134,8 +133,8 @@ class LLSImputer(TransformerMixin, BaseEstimator):
 
     def _kept(self) -> np.ndarray:
         """For each column that the imputer returns, whether `transform` does."""
-        used = self._used()
-        kept = np.ones(len(used) + used.sum() * self.imputer_._options.add_indicator, bool)
+        used, fitted = self._used(), fitted_of(self.imputer_)
+        kept = np.ones(len(used) + used.sum() * fitted.options.add_indicator, bool)
         if not self.keep_empty_features:
-            kept[used.nonzero()[0]] = ~self.imputer_._state().empty.cpu().numpy()
+            kept[used.nonzero()[0]] = ~fitted.model.encoding.empty.cpu().numpy()
         return kept

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import torch
 from torch import nn
@@ -34,6 +35,16 @@ def test_a_saved_imputer(route, name, tmp_path):
         for part, found in imputer.explain(x)._asdict().items():
             assert_recorded(found, f"{name}/{part}")
         assert np.isfinite(imputer.sample(x, 2)).all()
+
+
+def test_a_saved_imputer_of_a_frame(route):
+    recorded = json.loads((FOLDER / "format-1.json").read_text())
+    imputer = Imputer.load(FOLDER / "format-1.pt", **route)
+    found = imputer.explain(pl.DataFrame(recorded["rows"]))
+    for part in ("values", "std"):
+        for name, expected in recorded[part].items():
+            assert getattr(found, part)[name].to_list() == pytest.approx(expected, abs=1e-6)
+    assert imputer.columns[0] == ("id", "passed", (), "identifiers")
 
 
 def from_state_dict():

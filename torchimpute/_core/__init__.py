@@ -7,7 +7,7 @@ Notation, used throughout:
                 (rows, features)
     observed    True where z holds evidence; (rows, features)
     donors      the encoded reference rows with their gaps filled; (donors, features)
-    known       True where a donor's cell was observed rather than guessed
+    known       True where a donor's cell was observed rather than guessed; None if all were
     neighbors   indices into donors, nearest first, -1 where there are too few; (rows, K)
     n_gaps      an upper bound on the unobserved features of any row in a chunk
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .encoding import Encoding, fit_encoding
+from .encodings import fit_encoding
 
 NEIGHBORS = 5
 DISTANCES = 2**22  # held at once
@@ -13,7 +13,7 @@ DISTANCES = 2**22  # held at once
 
 def fill_by_mean(x: Tensor, reference: Tensor, categorical: Sequence[int]) -> Tensor:
     """x with each column's mean, or its most frequent category, at the gaps."""
-    encoding = _encoding(reference, categorical)
+    encoding = fit_encoding(reference, categorical, standardize=True)
     return x.where(~x.isnan(), encoding.decode(torch.zeros_like(encoding.scale)[None]))
 
 
@@ -23,7 +23,7 @@ def fill_by_knn(x: Tensor, wanted: Tensor, reference: Tensor, categorical: Seque
     A cell gets the mean, or the vote, of the five nearest rows that have its column. A distance
     is the mean squared difference over the features that both rows have.
     """
-    encoding = _encoding(reference, categorical)
+    encoding = fit_encoding(reference, categorical, standardize=True)
     live = encoding.scale > 0
     (z, observed), (donors, known) = encoding.encode(x), encoding.encode(reference)
     mask, has, lacks = (observed & live).double(), known.double(), ~known.T[encoding.first]
@@ -40,8 +40,3 @@ def fill_by_knn(x: Tensor, wanted: Tensor, reference: Tensor, categorical: Seque
         means = (donors[nearest.indices] * found).sum(1) / found.sum(1).clamp_min(1)
         out[cells.unbind(1)] = encoding.decode(means).gather(1, cells[:, 1:])[:, 0]
     return out.where(~out.isnan(), fill_by_mean(x, reference, categorical))
-
-
-def _encoding(reference: Tensor, categorical: Sequence[int]) -> Encoding:
-    no_fences = reference.new_tensor([[-torch.inf], [torch.inf]]).repeat(1, reference.shape[1])
-    return fit_encoding(reference, categorical, no_fences, standardize=True)

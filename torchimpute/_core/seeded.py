@@ -14,3 +14,23 @@ def some_rows(count: int, most: int | None, device: torch.device) -> Tensor:
     if most is None or count <= most:
         return torch.arange(count, device=device)
     return uniform(count, device=device).topk(most).indices.sort().values
+
+
+def mix(key: Tensor, *counters: Tensor | int) -> Tensor:
+    """A new key for each combination of counters, by SplitMix64 (Steele, Lea and Flood, 2014)."""
+    for counter in counters:
+        key = key + (torch.as_tensor(counter) + 1) * -0x61C8864680B583EB
+        key = (key ^ (key >> 30 & 2**34 - 1)) * -0x40A7B892E31B1A47
+        key = (key ^ (key >> 27 & 2**37 - 1)) * -0x6B2FB644ECCEEE15
+        key = key ^ (key >> 31 & 2**33 - 1)
+    return key
+
+
+def to_uniform(keys: Tensor) -> Tensor:
+    """Uniform numbers strictly between 0 and 1."""
+    return ((keys & 2**52 - 1).double() + 0.5) / 2**52
+
+
+def uniforms(keys: Tensor, count: int) -> Tensor:
+    """`count` uniform numbers for each key."""
+    return to_uniform(mix(keys[..., None], torch.arange(count, device=keys.device)))

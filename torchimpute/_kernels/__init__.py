@@ -1,19 +1,19 @@
-"""Optional speed: stages with the same signatures as the plain torch ones."""
+"""Optional speed: twins of the plain torch functions."""
 
 import torch
 
-from .._core.stages import Stages
+from .._core.backend import Backend
 from .._options import Options
 from . import cpu, cuda
 
 
-def choose(options: Options, device: torch.device, cells: int) -> Stages:
-    """The stages for one call on `device`, whose reference or rows hold at most `cells` cells.
+def choose(options: Options, device: torch.device, cells: int) -> Backend:
+    """The back end for one call on `device`, whose reference or rows hold at most `cells` cells.
 
     A back end that was asked for by name raises if it cannot run. "auto" falls back on torch.
     """
     if options.backend == "numba" or (options.backend == "auto" and device.type == "cpu"):
-        return cpu.stages(options, device, cells)
+        return cpu.backend(options, device, cells)
     if options.backend == "triton" or (options.backend == "auto" and device.type == "cuda"):
-        return cuda.stages(options, device)
-    return Stages()
+        return cuda.backend(options, device)
+    return Backend()

@@ -4,14 +4,14 @@ from functools import cache
 
 import torch
 
-from .._core.stages import Stages
+from .._core.backend import Backend
 from .._extras import require
 from .._options import Options
 
 SMALL = 20_000  # cells; torch is done with such a job before Numba has loaded, let alone compiled
 
 
-def stages(options: Options, device: torch.device, cells: int) -> Stages:
+def backend(options: Options, device: torch.device, cells: int) -> Backend:
     if device.type != "cpu":
         raise ValueError(
             f'backend="numba" runs on the CPU and this work is on {device}; pass device="cpu", '
@@ -20,14 +20,18 @@ def stages(options: Options, device: torch.device, cells: int) -> Stages:
     if options.backend == "numba":
         require("numba", "fast")
     elif cells <= SMALL or not _installed():
-        return Stages()
-    from . import numba_local, numba_prefill, numba_search
+        return Backend()
+    from .numba import gaussian, local, search
 
-    found = Stages("numba", numba_prefill.condition, numba_search.search)
-    if options.method == "lls":
-        return found
-    return found._replace(
-        estimate=numba_local.estimate, slopes=numba_local.summed_slopes, fused=True
+    return Backend(
+        "numba",
+        {
+            "search": search.Search,
+            "condition": gaussian.condition,
+            "slopes": local.slopes,
+            **dict.fromkeys(("local_ridge", "rlls", "knn"), local.predict),
+        },
+        fused=True,
     )
 
 

@@ -4,34 +4,34 @@ import dataclasses
 import functools
 import importlib.util
 import warnings
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core import fill, fitting, seeded
-from .._core.stages import Stages
+from .._core import seeded
+from .._core.backend import Backend
 from .._extras import require
+from .._model import fill, fit
+from .._model.methods import METHODS
 from .._options import Options
 
 OLDEST_CARD = (8, 0)  # the first with float64 products
 
 
-def stages(options: Options, device: torch.device) -> Stages:
-    """The Triton stages. Under "auto", torch's unless the kernels have proved themselves there."""
+def backend(options: Options, device: torch.device) -> Backend:
+    """The Triton kernels. Under "auto", torch's unless the kernels have proved themselves there."""
     if options.backend == "auto":
         try:
             return _proven(device)
         except torch.OutOfMemoryError:  # says nothing of the kernels, so the next call asks again
-            return Stages()
+            return Backend()
     triton = require("triton", "triton")
     if not triton.knobs.runtime.interpret and not _suitable(device):
         raise RuntimeError(
             f'backend="triton" needs an NVIDIA GPU of compute capability 8.0 or more, and the '
             f'work is on {device}; pass such a device, or use backend="auto"'
         )
-    return _kernels(device)
+    return _kernels()
 
 
 def _suitable(device: torch.device) -> bool:
@@ -40,29 +40,26 @@ def _suitable(device: torch.device) -> bool:
 
 
 @functools.cache
-def _kernels(device: torch.device) -> Stages:
-    from . import triton_local, triton_prefill, triton_search
+def _kernels() -> Backend:
+    from .triton import gaussian, local, ridge, search
 
-    return Stages(
+    return Backend(
         "triton",
-        condition=functools.partial(_launch, device, triton_prefill.condition),
-        search=functools.partial(_launch, device, triton_search.search),
-        estimate=functools.partial(_launch, device, triton_local.estimate),
+        {
+            "search": search.prepare,
+            "condition": gaussian.condition,
+            "solve": ridge.solve,
+            "local_ridge": local.predict,
+        },
     )
 
 
-def _launch(device: torch.device, stage: Callable[..., Any], *arguments: Any) -> Any:
-    """Triton launches on the current device, wherever the tensors are."""
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        return stage(*arguments)
-
-
 @functools.cache
-def _proven(device: torch.device) -> Stages:
+def _proven(device: torch.device) -> Backend:
     if importlib.util.find_spec("triton") is None or not _suitable(device):
-        return Stages()
+        return Backend()
     try:
-        compare(_kernels(device), device)
+        compare(_kernels(), device)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a compiler, a driver or a wrong answer: torch serves for all
@@ -72,20 +69,22 @@ def _proven(device: torch.device) -> Stages:
             RuntimeWarning,
             stacklevel=2,
         )
-        return Stages()
-    return _kernels(device)
+        return Backend()
+    return _kernels()
 
 
 @torch.no_grad()
-def compare(kernels: Stages, device: torch.device) -> None:
+def compare(kernels: Backend, device: torch.device) -> None:
     """Raise unless `kernels` fill a small table as torch does."""
     x = _awkward_table(device)
     for options in (Options(method="rlls"), Options()):
         quick = dataclasses.replace(options, n_neighbors=4)
-        reference, _ = fitting.fit(x, (), quick, Stages(), std=False)
+        model, _ = fit.fit(x, (), quick, Backend(), std=False)
+        usual = METHODS[options.method].n_neighbors
+        model = model.replace(reference=model.reference.replace(n_neighbors=usual))
         expected, found = (
-            fill.explain(x[:32], fill.Filler(reference, options, stages))
-            for stages in (Stages(), kernels)
+            fill.explain(x[:32], fill.Filler.prepare(model, options, each))
+            for each in (Backend(), kernels)
         )
         torch.testing.assert_close(found.neighbors, expected.neighbors)
         torch.testing.assert_close(found.values, expected.values, rtol=1e-6, atol=1e-6)

@@ -3,7 +3,6 @@
 import ast
 import codecs
 import csv
-import inspect
 import re
 import sys
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
@@ -12,8 +11,8 @@ from dataclasses import fields
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from .._options import CHOICES, Options
-from .._streams import DEFAULT_CAP
+from .._options import CHOICES, HELP, Options
+from .._tables.streams import DEFAULT_CAP
 
 IN_A_SHELL = {  # what differs from the library
     "alpha": "Write a sequence as 0.1,1,10.",
@@ -125,8 +124,6 @@ def _add_reading(parser: ArgumentParser) -> None:
 
 def _add_options(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("the library's options")
-    text = inspect.cleandoc(Options.__doc__ or "")
-    described = dict(re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", text, re.MULTILINE))
     for field in fields(Options):
         name, kind = field.name, dict[str, Any]()
         if name in CHOICES:
@@ -135,7 +132,7 @@ def _add_options(parser: ArgumentParser) -> None:
             kind["action"] = BooleanOptionalAction
         else:
             kind = COLUMNS if name == "categorical" else {"type": _literal, "metavar": "VALUE"}
-        words = f"{described.get(name, '')} {IN_A_SHELL.get(name, '')}".replace("%", "%%")
+        words = f"{HELP[name]} {IN_A_SHELL.get(name, '')}".replace("%", "%%")
         group.add_argument(flag(name), default=SUPPRESS, help=words, **kind)
 
 

@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._extras import require
+from .._model import saving
 from .._options import Options
-from ..evaluation import evaluate
+from ..evaluation import run_trial
 from . import folders, learning, summary
 from .convert import converting, is_conversion
-from .filling import Filler
+from .filling import BatchFiller
 from .formats import PACKED, open_source
+from .formats.parquet import ParquetData
 from .learning import Model
 from .output import check_writable, new_file
-from .parquet import ParquetData
 from .source import Source, bar, resolve
 
 PICTURES = ("png", "svg", "pdf")
@@ -87,8 +88,8 @@ def _fit(source: Source, flags: Namespace) -> Outcome:
     _refuse_folder(flags.output)
     check_writable(flags.output)
     _protect(flags.output, flags.input)
-    model = learning.learn(source, flags)
-    model.imputer.save(flags.output)
+    model = learning.new_model(source, flags)
+    saving.save(model.fitted, flags.output)
     return Outcome(summary.fitted(source.rows, model.columns), model.alone, model.notes)
 
 
@@ -99,23 +100,24 @@ def _evaluate(source: Source, flags: Namespace) -> Outcome:
             raise ValueError(f"cannot draw {flags.plot}; end its name in .png, .svg or .pdf")
         require("matplotlib", "plot")
         check_writable(flags.plot)
-    given = learning.lesson(source, flags)
-    found = evaluate(given.batches, hide=flags.hide, seed=flags.seed, **given.options)
+    given = learning.training_data(source, flags)
+    found, noticed = run_trial(given.table, flags.hide, flags.seed)
     if flags.plot:
         with new_file(flags.plot) as file:
             found.plot().savefig(file, format=kind)
-    alone = given.alone | {str(name): reason for name, reason in found.passed.items()}
-    report = {"rows": found.rows, "scores": found.scores, "passed": alone}
+    report = {"rows": found.rows, "scores": found.scores, "passed": given.alone}
     print(json.dumps(report, indent=1) if flags.json else found, flush=True)
-    return Outcome([], alone, given.notes)
+    return Outcome([], given.alone, given.notes + given.describe(noticed))
 
 
 @contextmanager
-def _filler(source: Source, flags: Namespace, model: Model, rows: int | None) -> Iterator[Filler]:
+def _filler(
+    source: Source, flags: Namespace, model: Model, rows: int | None
+) -> Iterator[BatchFiller]:
     wanted = set(resolve(flags.only, source.names, "--only") or source.names)
     if isinstance(source, ParquetData):
         wanted -= set(source.partitions)
-    filler = Filler(model.imputer, source.match(model.columns), wanted, flags.std)
+    filler = BatchFiller(model.fitted, source.match(model.columns), wanted, flags.std)
     if taken := [name for name in filler.added if name in source.names]:
         raise ValueError(f"{source.label} has a column {taken[0]!r} already; rename it")
     reason = "used, but not filled"

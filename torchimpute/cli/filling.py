@@ -1,4 +1,4 @@
-"""Fill batches of a file with a fitted imputer, and count what was done."""
+"""Fill batches of a file with a fitted model, and count what was done."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from .. import _frames
-from .._columns import Column
-from ..module import Imputer
+from .._model import fill
+from .._model.fitted import Fitted
+from .._tables import frames
+from .._tables.columns import Column
 
 
 class Filled(NamedTuple):
@@ -31,30 +32,30 @@ class Tally:
         return Tally(self.rows + other.rows, self.fallbacks + other.fallbacks, cells)
 
 
-class Filler:
-    """`columns` are the imputer's, under the file's names. Only the `wanted` ones are filled."""
+class BatchFiller:
+    """`columns` are the model's, under the file's names. Only the `wanted` ones are filled."""
 
     def __init__(
-        self, imputer: Imputer, columns: list[Column], wanted: Collection[str], std: bool
+        self, fitted: Fitted, columns: list[Column], wanted: Collection[str], std: bool
     ) -> None:
-        self.imputer, self.columns, self.tally = imputer, columns, Tally()
+        self.fitted, self.columns, self.tally = fitted, columns, Tally()
         self.wanted = wanted
         self.progress: Any = None
         self.names = [str(column.name) for column in columns]
         self._written = np.array([name in wanted for name in self.names])
         filled = np.flatnonzero(self._written).tolist()
         self._with_std = [j for j in filled if std and columns[j].role == "number"]
-        self._indicated = filled if imputer._options.add_indicator else []
+        self._indicated = filled if fitted.options.add_indicator else []
         self.added = [f"{self.names[j]}_std" for j in self._with_std]
-        self.added += [_frames.indicator_name(self.names[j]) for j in self._indicated]
+        self.added += [frames.indicator_name(self.names[j]) for j in self._indicated]
         self.added_types = [pa.float64()] * len(self._with_std) + [pa.bool_()] * len(
             self._indicated
         )
 
     def fill(self, table: pa.Table) -> Filled:
-        rows = _frames.read(_frames.wrap(table), self.columns, "the file")
-        found = self.imputer.explain(rows.x)
-        missing, std = found.missing.numpy() & self._written, found.std.numpy()
+        rows = frames.read(frames.wrap(table), self.columns, "the file")
+        found = fill.explain(rows.x, self.fitted.filler(rows.x))
+        missing, std = rows.x.isnan().numpy() & self._written, found.std.numpy()
         fallbacks = int((found.fallback.numpy() & missing.any(1)).sum())
         cells = Counter(dict(zip(self.names, missing.sum(0).tolist(), strict=True)))
         self.tally += Tally(len(table), fallbacks, cells)
@@ -65,10 +66,10 @@ class Filler:
 
     def known_values(self) -> Iterator[np.ndarray]:
         """For each column, the numbers that a fill must be able to equal when it is rounded."""
-        reference = self.imputer._state().reference
-        values = reference.encoding.decode(reference.donors)
-        if reference.known.numel():
-            values = values.where(reference.known[:, reference.encoding.first], torch.nan)
-        if isinstance(self.imputer._options.bounds, tuple):
-            values = torch.cat([values, reference.bounds])
+        encoding, reference = self.fitted.model.encoding, self.fitted.model.reference
+        values = encoding.decode(reference.donors)
+        if reference.known is not None:
+            values = values.where(reference.known[:, encoding.first], torch.nan)
+        if isinstance(self.fitted.options.bounds, tuple):
+            values = torch.cat([values, encoding.bounds])
         return iter(values.T.cpu().numpy())

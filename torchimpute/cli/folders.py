@@ -15,13 +15,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._storage import RUNTIME
-from ..module import Imputer
+from .._model import saving
+from .._options import RUNTIME, Options
 from . import FAILURES, one_line
-from .filling import Filler, Tally
-from .learning import Model, model_for, open_options, options_of
+from .filling import BatchFiller, Tally
+from .formats.parquet import ParquetData, Part, stamp_of
+from .learning import Model, model_for, on_device, open_options, options_of
 from .output import DRAFTS, new_file, new_folder
-from .parquet import ParquetData, Part, stamp_of
 
 DONE = "_SUCCESS"
 PATIENCE = timedelta(days=7)  # for the slowest rank; torchrun itself notices a dead one
@@ -47,7 +47,7 @@ def check_folder(source: ParquetData, output: str) -> None:
             )
 
 
-def fill_alone(source: ParquetData, filler: Filler, flags: Namespace) -> None:
+def fill_alone(source: ParquetData, filler: BatchFiller, flags: Namespace) -> None:
     """The whole folder appears at once, in place of an earlier output."""
     stamp = _stamp(flags, [_digest(part.path) for part in source.parts], source.parts)
     with new_folder(flags.output) as folder:
@@ -74,11 +74,15 @@ def fill_on_ranks(
             stamp = _stamp(flags, [digests[str(path)] for path in files], source.parts)
             missing = _missing(source, parts, folder, stamp)
             model = model_for(source, flags)
-            state = {name: tensor.cpu() for name, tensor in model.imputer.state_dict().items()}
+            state = {name: tensor.cpu() for name, tensor in saving.pack(model.fitted).items()}
             return stamp, missing, state, model[1:]
 
         stamp, missing, state, about = _together(prepare if rank == 0 else lambda: None)[0]
         own = _deal(missing, size)[rank]
+
+        def receive() -> None:
+            fitted = saving.unpack(state, Options(**open_options(flags)), "rank 0's model")
+            models.append(Model(on_device(fitted), *about))
 
         def work() -> Tally:
             with filler_for(model, sum(part.rows for part in own)) as filler:
@@ -86,8 +90,9 @@ def fill_on_ranks(
                     _write(source, part, folder, filler, stamp)
             return filler.tally
 
-        model = Model(Imputer(**open_options(flags)), *about)
-        _together(lambda: model.imputer.load_state_dict(state))
+        models: list[Model] = []  # `_together` would send a result to every rank
+        _together(receive)
+        (model,) = models
         tally = sum(_together(work), Tally())
     if rank:
         return None
@@ -156,7 +161,7 @@ def _deal(parts: list[Part], size: int) -> list[list[Part]]:
     return hands
 
 
-def _write(source: ParquetData, part: Part, folder: Path, filler: Filler, stamp: str) -> None:
+def _write(source: ParquetData, part: Part, folder: Path, filler: BatchFiller, stamp: str) -> None:
     path = folder / part.name
     path.parent.mkdir(parents=True, exist_ok=True)
     with new_file(path) as file:

@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._columns import Column, passed, used
-from .._frames import by_reason, listing
-from .._storage import RUNTIME
-from .._streams import DEFAULT_CAP
-from ..module import Imputer
+from .. import _notices
+from .._model import saving
+from .._model.findings import Finding
+from .._model.fitted import Fitted, learn
+from .._options import RUNTIME, Options
+from .._runtime.devices import available
+from .._tables import reading
+from .._tables.columns import Column, by_reason, listing, passed, used
+from .._tables.streams import DEFAULT_CAP
 from .arguments import flag
 from .formats import open_source
 from .source import Source, bar, resolve
@@ -19,19 +23,22 @@ from .source import Source, bar, resolve
 AT_FILL = (*RUNTIME, "add_indicator")  # the options that a saved model leaves open
 
 
-class Lesson(NamedTuple):
+class TrainingData(NamedTuple):
     """What the library is given to learn from."""
 
-    batches: Iterator[Any]
+    table: reading.Prepared
     names: list[str]
-    options: dict[str, Any]
+    options: Options
     alone: dict[str, str]  # why each other column is left alone
     notes: list[str]
 
+    def describe(self, noticed: list[Finding]) -> list[str]:
+        return [_notices.describe(finding, self.table.names) for finding in noticed]
+
 
 class Model(NamedTuple):
-    imputer: Imputer
-    columns: list[Column]  # the imputer's, under the names that the file gives them
+    fitted: Fitted
+    columns: list[Column]  # the model's, under the names that the file gives them
     alone: dict[str, str]
     notes: list[str]
 
@@ -49,7 +56,9 @@ def open_options(flags: Namespace) -> dict[str, Any]:
     return {name: value for name, value in options_of(flags).items() if name in AT_FILL}
 
 
-def lesson(source: Source, flags: Namespace, absent: frozenset[str] = frozenset()) -> Lesson:
+def training_data(
+    source: Source, flags: Namespace, absent: frozenset[str] = frozenset()
+) -> TrainingData:
     """The usable columns of `source`, other than the `absent` ones, in batches."""
     options = options_of(flags)
     categorical = resolve(flags.options.get("categorical"), source.names, "--categorical")
@@ -68,16 +77,22 @@ def lesson(source: Source, flags: Namespace, absent: frozenset[str] = frozenset(
         options["bounds"] = [_subset(side, source.names, names) for side in bounds]
     most = options.get("max_reference") or DEFAULT_CAP
     sampled = f"The reference is a sample of {most:,} of {source.rows:,} rows (--max-reference)."
-    return Lesson(
-        _batches(source, names, flags), names, options, alone, [sampled] * (source.rows > most)
-    )
+    checked = Options(**options)
+    table = reading.prepare(_batches(source, names, flags), None, checked, source.label)
+    alone |= _passed(table.columns or ())
+    return TrainingData(table, names, checked, alone, [sampled] * (source.rows > most))
 
 
-def learn(source: Source, flags: Namespace, absent: frozenset[str] = frozenset()) -> Model:
-    given = lesson(source, flags, absent)
-    imputer = Imputer(**given.options).fit(given.batches)
-    columns = imputer.columns or _numbered(imputer, given.names)
-    return Model(imputer, used(columns), given.alone | _passed(columns), given.notes)
+def new_model(source: Source, flags: Namespace, absent: frozenset[str] = frozenset()) -> Model:
+    given = training_data(source, flags, absent)
+    fitted, noticed = learn(given.table, given.options, torch.device("cpu"))
+    columns = fitted.columns or _numbered(fitted, given.names)
+    return Model(fitted, used(columns), given.alone, given.notes + given.describe(noticed))
+
+
+def on_device(fitted: Fitted) -> Fitted:
+    """A model that was read, moved to where its options say."""
+    return fitted.to(available(fitted.options.device) or fitted.model.device)
 
 
 def model_for(source: Source, flags: Namespace) -> Model:
@@ -85,28 +100,29 @@ def model_for(source: Source, flags: Namespace) -> Model:
     if flags.model:
         if fixed := [name for name in flags.options if name not in AT_FILL]:
             raise ValueError(f"{flag(fixed[0])} was fixed when the model was fitted; leave it out")
-        return _align(Imputer.load(flags.model, **open_options(flags)), source, flags, "model")
+        fitted = on_device(saving.load(flags.model, open_options(flags)))
+        return _align(fitted, source, flags, "model")
     if not flags.reference:
-        return learn(source, flags)
+        return new_model(source, flags)
     its_flags = Namespace(**vars(flags) | {"ignore_lines": frozenset()})
     with open_source(flags.reference, its_flags) as other:
         absent = frozenset(other.names).difference(source.names if other.named else other.names)
-        model = learn(other, its_flags, absent if source.named else frozenset())
-    aligned = _align(model.imputer, source, flags, "reference")
+        model = new_model(other, its_flags, absent if source.named else frozenset())
+    aligned = _align(model.fitted, source, flags, "reference")
     alone = {name: model.alone.get(name, reason) for name, reason in aligned.alone.items()}
     notes = model.notes + [f"{other.label}: {note}" for note in other.notes]
     return aligned._replace(alone=alone, notes=notes)
 
 
-def _align(imputer: Imputer, source: Source, flags: Namespace, origin: str) -> Model:
+def _align(fitted: Fitted, source: Source, flags: Namespace, origin: str) -> Model:
     """Match columns by name or, where either side has no names, by position."""
     chosen = _selected(source, flags)
-    columns = imputer.columns or _numbered(imputer, list(map(str, range(imputer._state().width))))
+    columns = fitted.columns or _numbered(fitted, list(map(str, fitted.names)))
     named = not all(str(column.name).isdecimal() for column in columns)
     columns = tuple(column._replace(name=str(column.name).strip()) for column in columns)
     own = {name.strip(): name for name in chosen}
     absent = [column.name for column in used(columns) if column.name not in own]
-    if imputer.columns and not absent:
+    if fitted.columns and not absent:
         columns = tuple(c._replace(name=own[c.name]) for c in columns if c.name in own)
     elif named and source.named:
         raise ValueError(
@@ -123,12 +139,12 @@ def _align(imputer: Imputer, source: Source, flags: Namespace, origin: str) -> M
         columns = tuple(c._replace(name=name) for c, name in zip(columns, chosen, strict=True))
     matched = {column.name for column in columns}
     alone = {name: f"not in the {origin}" for name in source.names if name not in matched}
-    return Model(imputer, used(columns), alone | _passed(columns), [])
+    return Model(fitted, used(columns), alone | _passed(columns), [])
 
 
-def _numbered(imputer: Imputer, names: list[str]) -> tuple[Column, ...]:
+def _numbered(fitted: Fitted, names: list[str]) -> tuple[Column, ...]:
     """The columns of an imputer that was fitted on an array."""
-    categorical = imputer._state().reference.encoding.categorical.tolist()
+    categorical = fitted.model.encoding.categorical.tolist()
     return tuple(
         Column(n, "category" if j in categorical else "number") for j, n in enumerate(names)
     )

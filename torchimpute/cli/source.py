@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
 import pyarrow as pa
 from tqdm import tqdm
 
-from .._columns import Column
-from .._frames import listing
+from .._tables.columns import Column, listing
 
 if TYPE_CHECKING:
-    from .filling import Filler
+    from .filling import BatchFiller
 
 BATCH_CELLS = 2**19
 BATCH_ROWS = 2**15
@@ -37,7 +36,7 @@ class Source(Protocol):
     def match(self, columns: list[Column]) -> list[Column]:
         """Check a model's columns before filling them. Returns them as this file spells them."""
 
-    def rewrite(self, file: BinaryIO, filler: "Filler") -> None:
+    def rewrite(self, file: BinaryIO, filler: "BatchFiller") -> None:
         """Write a copy with the gaps filled."""
 
 

@@ -1,16 +1,11 @@
 """What a command says on standard error when it has finished."""
 
-import re
 import sys
 from collections.abc import Iterable
 
-from .._columns import Column
-from .._fitted import PASSED
-from .._frames import by_reason, listing
+from .._tables.columns import Column, by_reason, listing
 from ..evaluation import printable
 from .filling import Tally
-
-SAID = re.compile(rf"^{PASSED}: .*?\)\.( |$)")  # under "Left alone"
 
 
 def filled(tally: Tally, columns: list[Column]) -> list[str]:
@@ -36,7 +31,7 @@ def fitted(rows: int, columns: list[Column]) -> list[str]:
 
 def say(lines: list[str], alone: dict[str, str], notes: Iterable[str]) -> None:
     lines = lines + [f"Left alone: {group}." for group in by_reason(alone, 20)]
-    lines += filter(None, dict.fromkeys(SAID.sub("", note) for note in notes))
+    lines += dict.fromkeys(notes)
     if lines:
         print(*lines, sep="\n", file=sys.stderr)
 

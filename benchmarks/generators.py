@@ -1,0 +1,51 @@
+"""Seeded tables, for the benchmarks and the tests."""
+
+import numpy as np
+import torch
+
+
+def gappy(rows=80, columns=4, missing=0.2, seed=0):
+    """A float64 tensor of two factors and noise, with gaps."""
+    generator = torch.Generator().manual_seed(seed)
+    mixing = torch.randn(2, columns, generator=torch.Generator().manual_seed(columns))
+    x = torch.randn(rows, 2, generator=generator) @ mixing
+    x = (x + 0.2 * torch.randn(rows, columns, generator=generator)).double()
+    return x.masked_fill(torch.rand(rows, columns, generator=generator) < missing, torch.nan)
+
+
+def numbers(rows=60, columns=4, share=0.1, seed=0):
+    """An array like `gappy`, in tens about 50, as a file might hold them."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, 2)) @ np.random.default_rng(0).normal(size=(2, columns))
+    return with_gaps(10 * x + rng.normal(size=x.shape) + 50, share, rng)
+
+
+def curved(seed, rows, columns, share=0.0, dtype=np.float64):
+    """Curved, noisy columns in different units. Every row keeps a cell."""
+    rng, mixing = np.random.default_rng(seed), np.random.default_rng(columns)
+    x = np.sin(rng.normal(size=(rows, 3)) @ mixing.normal(size=(3, columns)) / 2)
+    x = (x + 0.1 * rng.normal(size=x.shape) + 1) * mixing.uniform(0.5, 4, columns)
+    hidden = rng.random(x.shape) < share
+    hidden[np.arange(rows), rng.integers(columns, size=rows)] = False
+    return np.where(hidden, np.nan, x).astype(dtype)
+
+
+def walks(rows, columns, share=0.2):
+    """A float32 tensor whose rows are random walks. Column 0 is whole, and so can be categories."""
+    generator = torch.Generator().manual_seed(rows)
+    x = torch.randn(rows, columns, generator=generator).cumsum(1)
+    x[:, 0] = x[:, 0].round()
+    return x.masked_fill(torch.rand(x.shape, generator=generator) < share, torch.nan)
+
+
+def surface(rows, columns, dimensions):
+    """Noisy float32 rows on a curved surface, with no gaps."""
+    rng = np.random.default_rng(columns)
+    x = rng.normal(size=(rows, dimensions)) @ rng.normal(size=(dimensions, columns))
+    x = np.tanh(x / np.sqrt(dimensions))
+    return (x / x.std(0) + rng.normal(scale=0.05, size=x.shape)).astype(np.float32)
+
+
+def with_gaps(x, share=0.2, rng=1):
+    """An array with about `share` of its cells hidden at random. `rng` may be a seed."""
+    return np.where(np.random.default_rng(rng).random(x.shape) < share, np.nan, x)

@@ -1,0 +1,110 @@
+"""A Parquet data set on several ranks."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from generators import numbers
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+
+DIES_IN_ITS_SECOND_PART = """
+import os, signal, sys
+from torchimpute.cli import main
+from torchimpute.cli.filling import BatchFiller
+
+def fill(self, table, fill=BatchFiller.fill):
+    if os.environ["RANK"] == "1" and self.tally.rows:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return fill(self, table)
+
+BatchFiller.fill = fill
+sys.exit(main())
+"""
+
+
+@pytest.fixture
+def data(shell, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    for part in range(6):
+        Path(f"in/site={part % 2}").mkdir(parents=True, exist_ok=True)
+        frame = pd.DataFrame(numbers(30 + part, seed=part), columns=list("abcd"))
+        frame.to_parquet(f"in/site={part % 2}/{part}.parquet")
+
+
+@pytest.fixture
+def one_rank(data, monkeypatch):
+    for name, value in {"RANK": 0, "WORLD_SIZE": 1, "MASTER_PORT": 0}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+
+
+def torchrun(*program):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    job = ["fill", "in", "-o", "out", "--backend=torch", "--max-reference=100"]
+    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    return subprocess.run([*launch, *program, *job], capture_output=True, text=True, env=env)
+
+
+def parts(folder):
+    return {
+        path.relative_to(folder): path.stat().st_ino for path in Path(folder).rglob("*.parquet")
+    }
+
+
+def test_a_rerun_finishes_what_a_killed_rank_left(shell, data):
+    Path("dies.py").write_text(DIES_IN_ITS_SECOND_PART)
+    killed = torchrun("dies.py")
+    assert killed.returncode and "SIGKILL" in killed.stderr
+    before = parts("out")
+    assert 1 <= len(before) <= 4 and not Path("out/_SUCCESS").exists()
+    assert list(Path("out").rglob(".*.tmp"))
+
+    rerun = torchrun("-m", "torchimpute")
+    assert rerun.returncode == 0, rerun.stderr
+    assert rerun.stderr.count(f"written: {6 - len(before)}, done before: {len(before)}") == 1
+    assert before.items() <= parts("out").items()
+    assert Path("out/_SUCCESS").exists() and not list(Path("out").rglob(".*.tmp"))
+
+    shell("fill", "in", "-o", "alone", "--backend=torch", "--max-reference=100")
+    assert parts("out").keys() == parts("in").keys()
+    pd.testing.assert_frame_equal(pd.read_parquet("out"), pd.read_parquet("alone"), rtol=1e-9)
+
+
+def test_parts_of_another_job_are_refused(shell, one_rank):
+    def refused(*flags):
+        return "another input, model or options" in shell.refuses("fill", "in", "-o", "out", *flags)
+
+    shell("fit", "in", "-o", "first")
+    shell("fit", "in", "-o", "second", "--method=knn")
+    shell("fill", "in", "-o", "out", "--model=first")
+    assert "done before: 6" in shell("fill", "in", "-o", "out", "--model=first").err
+    assert refused("--model=second") and refused() and refused("--model=first", "--std")
+
+    shutil.copy("out/site=0/0.parquet", "out/site=0/2.parquet")
+    assert refused("--model=first")
+    Path("out/site=0/2.parquet").unlink()
+    assert "written: 1," in shell("fill", "in", "-o", "out", "--model=first").err
+
+    (pd.read_parquet("in/site=1/5.parquet") + 1).to_parquet("in/site=1/5.parquet")
+    assert refused("--model=first")
+
+
+def test_a_single_file_is_spread_by_row_groups(shell, one_rank, monkeypatch):
+    pd.read_parquet("in").to_parquet("one.parquet", row_group_size=50)
+    shell("fill", "one.parquet", "-o", "out")
+    monkeypatch.delenv("RANK")
+    shell("fill", "one.parquet", "-o", "alone.parquet")
+    assert len(parts("out")) == 4
+    pd.testing.assert_frame_equal(pd.read_parquet("out"), pd.read_parquet("alone.parquet"))
+
+
+def test_only_parquet_is_spread(shell, one_rank, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "without torchrun" in shell.refuses_text("a,b\n1,2\n3,\n")
+    assert "without torchrun" in shell.refuses("fit", "in", "-o", "model")

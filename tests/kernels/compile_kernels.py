@@ -1,0 +1,79 @@
+"""Compile the Triton kernels for a GPU that need not be there, and print what each one uses.
+
+Usage: python tests/kernels/compile_kernels.py CAPABILITY [WIDTH,K,GAPS,METHOD ...]
+
+The real launchers run, on tensors without data, against a driver that can only name its target.
+So each kernel is specialized and compiled exactly as it would be on that card.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from torchimpute._core.estimators.contract import Rows
+from torchimpute._core.estimators.local_ridge import LocalRidge
+from torchimpute._core.estimators.published import Tikhonov
+from torchimpute._kernels import cuda
+from torchimpute._kernels.triton import scan
+
+
+def report(kernel, job):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    facts = {
+        "job": job,
+        "kernel": kernel.name,
+        "warps": kernel.metadata.num_warps,
+        "registers": int(registers),
+        "spilled": int(stack),
+        "shared": kernel.metadata.shared,
+        "tensor_cores": "mma" in kernel.asm["ptx"],
+    }
+    print(json.dumps(facts), flush=True)
+
+
+def launch_all(width, k, n_gaps, method):
+    def empty(*shape, dtype=torch.float64):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    default = method == "auto"
+    z, observed, square = empty(99, width), empty(99, width, dtype=torch.bool), empty(width, width)
+    known = empty(10**6, width, dtype=torch.bool) if default else None
+    reference = SimpleNamespace(donors=empty(10**6, width), known=known, relevance=square)
+    backend = cuda._kernels()
+    search = backend.kernels["search"](reference.donors, known, k + default)
+    rows = Rows(z, observed, z, search(z, z, observed, 2**32), n_gaps, 2**32, reference, backend)
+    if default:
+        backend.kernels["local_ridge"](LocalRidge(empty(10), True), rows)
+        backend.kernels["condition"](z, observed, empty(width), square, n_gaps, False)
+    else:
+        Tikhonov(empty(37), True).predict(rows)
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", int(sys.argv[1]), 32),
+        )
+    )
+    scan._is_hopper = lambda device: sys.argv[1] == "90"
+    run = triton.JITFunction.run
+    for job in sys.argv[2:]:
+        triton.JITFunction.run = lambda *arguments, job=job, **keywords: report(
+            run(*arguments, **keywords | {"warmup": True}), job
+        )
+        *sizes, method = job.split(",")
+        launch_all(*map(int, sizes), method)

@@ -1,0 +1,92 @@
+"""The CPU benchmarks run, and what they claim holds on a small scale."""
+
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+FOLDER = Path(__file__).parents[2] / "benchmarks"
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    return importlib.import_module
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5])
+def test_each_mechanism_hides_what_it_says(script, share):
+    x = np.random.default_rng(0).normal(size=(3000, 8))
+    masks = [script("problems").hide(x, name, share) for name in ("MCAR", "MAR", "MNAR")]
+    np.testing.assert_allclose(np.mean(masks, (1, 2)), share, atol=0.01)
+    np.testing.assert_allclose([x[mask].mean() for mask in masks[:2]], 0, atol=0.07)
+    assert x[masks[2]].mean() > 0.3
+    whole = ~masks[1].any(0)
+    assert whole.sum() == 2
+    assert (np.linalg.norm(x[:, whole].T @ masks[1], axis=0) > 0.2 * masks[1].sum(0))[~whole].all()
+
+
+def test_a_row_of_the_paper(script, tmp_path):
+    paper = script("paper")
+    truth = paper.standardized()
+    knn, rlls = (paper.scores(truth, 10, method=m, n_neighbors=15) for m in ("knn", "rlls"))
+    assert (rlls < knn).all()
+    published = np.array([paper.PUBLISHED[15, "knn"], paper.PUBLISHED[15, "rlls"]])
+    assert np.mean(abs([knn, rlls] / published - 1)) < 0.2
+    paper.figures(truth, tmp_path)
+    assert len(list(tmp_path.glob("paper-*.png"))) == 2
+
+
+def test_the_papers_checks_can_fail(script):
+    paper = script("paper")
+    published = np.array(list(paper.PUBLISHED.values()))
+    assert all(paper.checks(published, published[-1] / 2).values())
+    assert not any(paper.checks(published[::-1], published[0]).values())
+
+
+def test_accuracy_on_a_folder(tmp_path):
+    rng = np.random.default_rng(0)
+    x = np.tanh(rng.normal(size=(300, 2)) @ rng.normal(size=(2, 6)))
+    np.savetxt(tmp_path / "waves.csv", x, delimiter=",", header="a,b,c,d,e,f")
+    command = [sys.executable, FOLDER / "accuracy.py", "--quick", "--jobs", "1", "--data", tmp_path]
+    printed = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True)
+    rows = {line.split(" | ")[0][2:]: line.split(" | ") for line in printed.stdout.splitlines()}
+    for name in ("waves", "in sample", "out of sample"):
+        assert float(rows[name][-2]) < 1, "the error over the best peer's"
+    assert (tmp_path / "accuracy.png").stat().st_size
+
+
+def test_speed_runs_every_job():
+    command = [sys.executable, FOLDER / "speed.py", "--small"]
+    lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
+    assert len(lines) == 11
+    assert sum("against KNNImputer's" in line for line in lines) == 4
+
+
+def test_streaming_runs():
+    command = [sys.executable, FOLDER / "streaming.py", "--rows", "100"]
+    lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
+    assert [line.split(" | ")[0] for line in lines[2:]] == ["| 100", "| 1,000", "| ratio"]
+
+
+def test_pooled_intervals_cover_more_than_point_fills(script):
+    draws, fills = script("uncertainty").rubin("linear", trials=40, rows=100)
+    assert draws.mean() >= 90
+    assert draws.mean() > fills.mean()
+
+
+def test_calibration_on_a_real_table(script):
+    scores = script("uncertainty").calibration(script("problems").tables(None, 500)["diabetes"])
+    assert 85 <= scores["covered, %"] <= 95
+    assert scores["RMSE, least sure third"] > 1.5 * scores["RMSE, surest third"]
+
+
+def test_categories_beat_a_vote(script):
+    wine = importlib.import_module("sklearn.datasets").load_wine()
+    table = np.column_stack([wine.target, wine.data[:, 0] > 13, wine.data[:, 1:]])
+    found = script("categories").accuracies(table, [0, 1], seeds=3)
+    assert found["torchimpute"] > found["most frequent"] + 20
+    assert found["torchimpute"] >= found["vote of 5"]

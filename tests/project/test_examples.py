@@ -1,0 +1,49 @@
+"""The examples run, and print what they set out to show."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(capsys):
+    def run(name):
+        with torch.random.fork_rng(devices=[]):
+            runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def figure(label, output):
+    return float(re.search(rf"{label} +([\d.]+)", output)[1])
+
+
+def test_quickstart(run):
+    output = run("quickstart.py")
+    assert figure("torchimpute", output) < figure("KNNImputer", output) < figure("mean", output)
+
+
+def test_classifier(run):
+    output = run("classifier.py")
+    assert all(figure(name, output) > 0.85 for name in ("torchimpute", "KNNImputer", "mean"))
+
+
+def test_pipeline(run):
+    output = run("pipeline.py")
+    assert all(figure(name, output) > 0.25 for name in ("LLSImputer", "KNNImputer"))
+
+
+def test_uncertainty(run):
+    output = run("uncertainty.py")
+    assert 80 <= figure("cover", output) <= 97
+    assert figure("alcohol:", output) == pytest.approx(13.0, abs=0.1)
+
+
+def test_batches(run):
+    assert 0.05 < figure("RMSE", run("batches.py")) < 0.1

@@ -1,0 +1,198 @@
+"""What keeps a GPU busy and its answers right, checked on fake tensors and on any real device."""
+
+import pytest
+import torch
+from generators import walks
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from torchimpute import Imputer, _kernels, impute
+from torchimpute._core.backend import Backend
+from torchimpute._core.linalg import resolvent
+from torchimpute._kernels import cuda
+from torchimpute._model import fill, fit
+from torchimpute._options import Options
+from torchimpute._runtime import chunks
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+META = torch.device("meta")  # stands in for CUDA, which a CPU build of torch cannot fake
+# On CUDA, each of these waits for the host or visits a batch's matrices one at a time.
+SLOW = "svd", "eig", "_qr", "lstsq", "pinv", "check_errors", "cholesky_solve", "cholesky_inverse"
+
+
+class Calls(TorchDispatchMode):
+    """The name and the tensors of each operation, other than a view or an allocation."""
+
+    def __init__(self):
+        super().__init__()
+        self.made = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        name = str(operation)
+        if name.startswith("aten") and not operation.is_view and "empty" not in name:
+            self.made.append((name, [a for a in tree_leaves(args) if torch.is_tensor(a)]))
+        return operation(*args, **kwargs or {})
+
+
+@pytest.fixture(params=["torch", "triton"])
+def faked(request, monkeypatch):
+    """Run chunks of fake rows through a back end, and return the calls that the work made."""
+    calls, backend = Calls(), Backend()
+    if request.param == "triton":
+        triton, backend = pytest.importorskip("triton"), cuda._kernels()
+
+        def launch(kernel, *arguments, **settings):
+            tensors = [a for a in arguments if torch.is_tensor(a)]
+            assert all(tensor.is_contiguous() for tensor in tensors)
+            calls.made.append((kernel.__name__, tensors))
+
+        monkeypatch.setattr(triton.JITFunction, "run", launch)
+
+    def run(table, options, method="explain", rows=700, memory=2**24):
+        options = Options(memory_limit=memory, **options)
+        learnt, _ = fit.fit(table, options.categorical or (), options, Backend(), std=False)
+        mode = FakeTensorMode(allow_non_fake_inputs=True)
+        x = mode.from_tensor(table.new_empty(rows, table.shape[1], device=META))
+        model = learnt.map(lambda tensor: mode.from_tensor(tensor.to(META)))
+        with mode:
+            filler = fill.Filler.prepare(model, options, backend)
+        calls.made.clear()  # the donors are packed once, and not for each chunk
+
+        def work(*arguments):
+            with mode, calls:
+                return getattr(filler, method)(*arguments)
+
+        gaps = torch.full((rows,), 3)
+        for _, results in chunks.run_chunks(work, [x], gaps, filler.row_bytes, options, META):
+            assert all(result.device == META for result in results)
+        return calls.made
+
+    run.backend = request.param
+    return run
+
+
+@pytest.mark.parametrize(
+    ("columns", "options"),
+    [
+        (5, {}),
+        (5, {"categorical": [0], "alpha": 0.5}),
+        (70, {"n_neighbors": 40}),
+        (40, {"method": "rlls", "n_neighbors": 35}),
+        (5, {"method": "lls"}),
+        (5, {"method": "knn"}),
+    ],
+    ids=str,
+)
+def test_the_chunk_loop_stays_on_the_device(faked, columns, options):
+    """A fake tensor raises if it is read, or if a shape depends on its values."""
+    made = faked(walks(60, columns, 0.1 / columns), options, rows=40, memory=2**23)
+    assert {tensor.device for _, tensors in made for tensor in tensors} == {META}
+    assert not [name for name, _ in made if any(slow in name for slow in SLOW)]
+    assert ("_scan" in dict(made)) == (faked.backend == "triton")
+
+
+def test_a_batch_large_enough_to_tridiagonalize_stays_on_the_device():
+    with FakeTensorMode():
+        gram, right = torch.empty(9, 5, 5, device=META), torch.empty(9, 5, 2, device=META)
+        path = resolvent.by_tridiagonal(gram, right, torch.empty(9, 3, device=META))
+        assert path.mix(path.fit).shape == right.shape
+
+
+def test_the_fake_run_would_see_a_read(faked, monkeypatch):
+    monkeypatch.setattr(fill.Filler, "spy", lambda _, x, *rest: [x * x.sum().item()], raising=False)
+    with pytest.raises((DataDependentOutputException, RuntimeError), match=r"local_scalar|item"):
+        faked(walks(30, 3), {}, "spy")
+
+
+@pytest.mark.parametrize("faked", ["triton"], indirect=True)
+def test_a_layers_batch_takes_few_calls(faked):
+    made = [name for name, _ in faked(walks(300, 32), {}, "fill", rows=1024, memory=2**33)]
+    assert sum(not name.startswith("aten") for name in made) == 7
+    assert len(made) <= 75
+
+
+def test_fitting_calls_no_slow_solver(device):
+    with Calls() as calls:
+        Imputer(backend="torch").fit(walks(20, 6).to(device))
+    assert any("cholesky_ex" in name for name, _ in calls.made)
+    assert not [name for name, _ in calls.made if any(slow in name for slow in SLOW)]
+
+
+def test_batches_respect_the_solvers_limit(device):
+    scales = torch.linspace(1, 2, 70_000, dtype=torch.float64, device=device).view(2, -1, 1, 1)
+    matrix = scales.new_tensor([[2, 1], [1, 1]])
+    with Calls() as calls:
+        found = resolvent.inverse(scales * matrix)
+    torch.testing.assert_close(found, matrix.inverse() / scales)
+    batches = [tensors[0].shape[:-2].numel() for name, tensors in calls.made if "linalg" in name]
+    assert batches and max(batches) < 2**16
+
+
+@pytest.fixture
+def backends():
+    both = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    before = [backend.fp32_precision for backend in both]
+    yield both
+    both[0].fp32_precision, both[1].fp32_precision = before
+
+
+@pytest.mark.parametrize("method", ["auto", "rlls"])
+@pytest.mark.parametrize("setting", ["tf32", "bf16", "autocast"])
+def test_the_callers_precision_changes_nothing_and_is_kept(route, backends, method, setting):
+    table = (walks(500, 6, 0.05) + 100).to(route["device"])
+    options = {"method": method, "n_neighbors": 12, "standardize": False, **route}
+    expected = impute(table, **options)
+    if setting != "autocast":
+        backends[0].fp32_precision, backends[1].fp32_precision = "tf32", setting
+    before = [backend.fp32_precision for backend in backends]
+    with torch.autocast(route["device"], torch.bfloat16, enabled=setting == "autocast"):
+        assert torch.equal(impute(table, **options), expected)
+        assert torch.is_autocast_enabled(route["device"]) == (setting == "autocast")
+    assert [backend.fp32_precision for backend in backends] == before
+
+
+def test_every_product_on_a_gpu_is_float64(faked):
+    """That is what leaves TF32 and autocast nothing to act on."""
+    made = faked(walks(60, 5), {}, rows=40)
+    products = [tensors for name, tensors in made if "mm." in name or "linalg" in name]
+    assert {tensor.dtype for tensors in products for tensor in tensors} == {torch.float64}
+
+
+@needs_cuda
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("method", ["auto", "rlls", "lls", "knn"])
+def test_a_chunk_never_waits_for_the_host(backend, method):
+    x, options = walks(3000, 40, 0.05).cuda(), Options(method=method, backend=backend)
+    chosen = _kernels.choose(options, x.device, 1)
+    filler = fill.Filler.prepare(fit.fit(x, (), options, chosen, std=False)[0], options, chosen)
+    filler.fill(x, 16, 2**28)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        filler.fill(x, 16, 2**28)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@needs_cuda
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_host_rows_stream_through_a_card(backend):
+    x = walks(200_000, 8)
+    imputer = Imputer(device="cuda", backend=backend, memory_limit=2**28).fit(x[:5000])
+    found = imputer(x)
+    assert found.is_cpu and torch.equal(found, imputer(x.cuda()).cpu())
+    assert (impute(x[:900].numpy(), device="cuda") == impute(x[:900].cuda()).cpu().numpy()).all()
+
+
+@needs_cuda
+def test_a_card_with_less_memory_than_the_limit():
+    x = walks(20_000, 8).cuda()
+    imputer = Imputer(memory_limit=2**36).fit(x[:2000])
+    expected = imputer(x)
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 2**27
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        torch.testing.assert_close(imputer(x), expected)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

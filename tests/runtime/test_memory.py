@@ -1,0 +1,79 @@
+"""A call's working memory, as the allocators report it, stays inside `memory_limit`."""
+
+import tracemalloc
+from itertools import accumulate
+
+import pytest
+import torch
+from generators import walks
+from torch.profiler import ProfilerActivity, profile
+
+from torchimpute import Imputer, functional
+
+MIB = 2**20
+
+
+def working_memory(call, device):
+    """The most bytes that `call` holds on the device at once, less those of its result."""
+    if torch.device(device).type == "cuda":
+        call()  # the libraries keep their workspaces
+        torch.cuda.reset_peak_memory_stats()
+        result = call()
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        tracemalloc.start()  # for NumPy and Numba
+        result = call()
+        kept, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    held = list(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+    del result
+    return max(held) - held[-1] + peak - kept
+
+
+def test_the_measure_sees_a_temporary(device):
+    found = working_memory(lambda: torch.ones(4 * MIB, device=device)[:MIB].clone(), device)
+    assert found == pytest.approx(16 * MIB, rel=0.01)
+
+
+@pytest.mark.parametrize("method", ["auto", "rlls", "lls", "knn"])
+@pytest.mark.parametrize(
+    ("donors", "rows", "columns", "share"),
+    [(30_000, 400, 4, 0.3), (300, 200, 24, 0.5), (70, 20, 300, 0.1)],
+    ids=["tall", "sparse", "wide"],
+)
+def test_filling(route, method, donors, rows, columns, share):
+    limit, device = 8 * MIB, route["device"]
+    fitted = Imputer(method=method, **route).fit(walks(donors, columns, 0).to(device))
+    imputer, x = Imputer(memory_limit=limit, **route), walks(rows, columns, share).to(device)
+    imputer.load_state_dict(fitted.state_dict())
+    imputer.sample(x[:3], 1)  # compiles any kernels
+    assert working_memory(lambda: imputer.explain(x), device) <= limit
+    assert working_memory(lambda: imputer.sample(x[:50], 40), device) <= limit
+
+
+def test_many_rows_with_one_gap_each(route):
+    limit, device = 32 * MIB, route["device"]
+    x = walks(200_000, 4, 0).to(device)
+    imputer = Imputer(method="knn", memory_limit=limit, **route).fit(x[:20])
+    x[torch.arange(len(x)), torch.arange(len(x)) % 4] = torch.nan
+    imputer(x[:3])
+    assert working_memory(lambda: imputer(x), device) <= limit
+
+
+def test_fitting_needs_the_limit_and_a_few_copies_of_the_table(route):
+    limit, x = 16 * MIB, walks(6000, 4, 0.05).to(route["device"])
+    imputer = Imputer(memory_limit=limit, **route).fit(x[:200])
+    assert working_memory(lambda: imputer.fit(x), route["device"]) <= limit + 8 * 8 * x.numel()
+
+
+@pytest.mark.parametrize("columns", [3, 200])
+def test_functions(device, columns):
+    x, limit = walks(700, columns, 0.2).to(device), 2 * MIB
+    a = walks(600 * 12, columns, 0).to(device).view(600, 12, columns)
+    for call in (
+        lambda: functional.masked_distances(x, memory_limit=limit),
+        lambda: functional.nearest_neighbors(x, n_neighbors=50, memory_limit=limit),
+        lambda: functional.ridge_gcv(a, a[..., :2], memory_limit=limit),
+    ):
+        assert working_memory(call, device) <= limit

@@ -1,0 +1,153 @@
+"""From the user's columns to the features that the method works on, and back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from .columnwise import moments, power_of_two
+from .outliers import no_fences
+from .parts import Form, Part
+
+MAX_CATEGORIES = 100
+MAX_FEATURES = 100_000
+FARTHEST = 1e12  # in deviations; keeps squared distances finite in float32
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding(Part):
+    """feature = (column - offset) / scale, where a category's column is its 0/1 indicator.
+
+    A feature with scale 0 is inert: constant or empty in the reference, and always 0 in z.
+    """
+
+    name = "encoding"
+
+    source: Annotated[Tensor, Form("features", below="columns")]  # each feature's column
+    level: Annotated[Tensor, Form("features", finite=False)]  # its category; NaN for a number
+    offset: Annotated[Tensor, Form("features")]
+    scale: Annotated[Tensor, Form("features")]
+    first: Annotated[Tensor, Form("columns", below="features")]  # each column's first feature
+    empty: Annotated[Tensor, Form("columns", dtype=torch.bool)]  # where there was no value
+    categorical: Annotated[Tensor, Form("categorical columns", below="columns")]
+    # Each categorical column's features, padded by its last.
+    slots: Annotated[Tensor, Form("categorical columns", "levels", below="features")]
+    fences: Annotated[Tensor, Form(2, "columns", finite=False)]  # cells outside them are wild
+    bounds: Annotated[Tensor, Form(2, "columns", finite=False)]  # the range of the fills
+    standardized: bool  # or else all the columns share one scale
+
+    @property
+    def alpha_unit(self) -> Tensor:
+        """What a penalty of 1 on z is to the user."""
+        return self.scale.new_ones(()) if self.standardized else self.scale.max().square()
+
+    def evidence(self, x: Tensor) -> Tensor:
+        """True at the cells that are present, not wild, and not an unseen category."""
+        low, high = self.fences.to(x.dtype)
+        usable = (x >= low) & (x <= high)
+        if len(self.categorical):
+            seen = (x[:, self.categorical, None] == self.level[self.slots]).any(2)
+            usable = usable.index_copy(1, self.categorical, seen)
+        return usable
+
+    def observed(self, x: Tensor) -> Tensor:
+        """`evidence` for each feature. Inert features count as observed: they are known to be 0."""
+        return self._spread(self.evidence(x)) | (self.scale == 0)
+
+    def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """(z, observed) for the rows of x."""
+        usable, inert = self._spread(self.evidence(x)), self.scale == 0
+        z = self._spread(x).to(torch.float64, copy=True)
+        if len(self.categorical):
+            z = torch.where(self.level.isnan(), z, z == self.level)
+        z = z.sub_(self.offset).div_(self.scale + inert).nan_to_num_().mul_(usable & ~inert)
+        return z.clamp_(-FARTHEST, FARTHEST), usable | inert
+
+    def choose(self, z: Tensor) -> Tensor:
+        """The feature that answers for each cell: for a category, its likeliest indicator."""
+        chosen = self.first.expand(len(z), -1)
+        if len(self.categorical):
+            # Rounding makes even odds a tie, which goes to the first category.
+            best = (z * self.scale + self.offset)[:, self.slots].float().argmax(2, keepdim=True)
+            picked = self.slots.expand(len(z), -1, -1).gather(2, best)[..., 0]
+            chosen = chosen.index_copy(1, self.categorical, picked)
+        return chosen
+
+    def decode(self, z: Tensor) -> Tensor:
+        """The columns, in their own units, that z stands for."""
+        raw = z * self.scale + self.offset
+        if not len(self.categorical):
+            return raw
+        return torch.where(self.level.isnan(), raw, self.level).gather(1, self.choose(z))
+
+    def clip(self, z: Tensor) -> Tensor:
+        """z inside the bounds."""
+        ends = (self.bounds[:, self.source] - self.offset) / self.scale
+        ends = ends.where(self.scale > 0, 0.0).clamp(-FARTHEST, FARTHEST)
+        return z.clamp(ends[0], ends[1])
+
+    def fill_in(self, x: Tensor, z: Tensor) -> Tensor:
+        """x with its gaps taken from z, inside the bounds and the range of x's dtype."""
+        values, largest = self.decode(z).clamp(*self.bounds), torch.finfo(x.dtype).max
+        return torch.where(x.isnan(), values.clamp(-largest, largest).to(x.dtype), x)
+
+    def _spread(self, columns: Tensor) -> Tensor:
+        return columns[:, self.source] if len(self.categorical) else columns
+
+
+def fit_encoding(x: Tensor, categorical: Sequence[int], standardize: bool) -> Encoding:
+    """Learn the categories and the scales of x's columns. It has no fences or bounds yet."""
+    offset, scale, counts = moments(x)
+    empty = counts == 0
+    levels = {j: _categories(x, j) for j in sorted(set(categorical)) if not empty[j]}
+    positions = torch.tensor(list(levels), dtype=torch.long, device=x.device)
+    widths = torch.ones_like(empty, dtype=torch.long)
+    widths[positions] = positions.new_tensor([len(found) for found in levels.values()])
+    if widths.sum() > MAX_FEATURES:
+        raise ValueError(
+            f"the table has {int(widths.sum()):,} columns, counting each category as one, and the "
+            f"limit is {MAX_FEATURES:,}; impute it in groups of columns"
+        )
+    source, first = torch.repeat_interleave(widths), widths.cumsum(0) - widths
+    steps = torch.arange(int(widths.max()), device=x.device)
+    slots = first[positions, None] + torch.minimum(steps, widths[positions, None] - 1)
+
+    if not standardize:
+        # One power of two for all columns changes no result, and keeps any unit in range.
+        size = torch.maximum(offset.abs(), scale).index_fill(0, positions, 1.0).max()
+        offset, scale = torch.zeros_like(offset), torch.where(empty, 0.0, power_of_two(size))
+    offset, scale = offset[source], scale[source]
+    level = torch.full_like(offset, torch.nan)
+    for j, found in levels.items():
+        share = (x[:, j, None] == found).sum(0).double() / (~x[:, j].isnan()).sum()
+        own = source == j
+        level[own], offset[own] = found.double(), share
+        if standardize:  # together, a column's indicators vary as much as one number
+            scale[own] = (share * (1 - share)).sum().sqrt()
+    limits = no_fences(x), no_fences(x)
+    return Encoding(
+        source, level, offset, scale, first, empty, positions, slots, *limits, standardize
+    )
+
+
+class TooManyCategories(ValueError):
+    """Carries the column's position, so that a front can name it."""
+
+    def __init__(self, column: int | str, count: int) -> None:
+        super().__init__(column, count)
+        self.column, self.count = column, count
+
+    def __str__(self) -> str:
+        return (
+            f"categorical column {self.column!r} has {self.count:,} categories and the limit is "
+            f"{MAX_CATEGORIES}; merge the rare ones, or leave the column out"
+        )
+
+
+def _categories(x: Tensor, column: int) -> Tensor:
+    found = x[:, column][~x[:, column].isnan()].unique()
+    if len(found) > MAX_CATEGORIES:
+        raise TooManyCategories(column, len(found))
+    return found

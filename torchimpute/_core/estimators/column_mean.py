@@ -1,0 +1,31 @@
+"""The estimate that assumes nothing."""
+
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+from torch import Tensor
+
+from ..backend import Backend
+from ..parts import Form
+from .contract import GlobalEstimator, Training
+from .gaussian import is_narrow
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnMean(GlobalEstimator):
+    """Each feature's mean, for tables too wide for the Gaussian."""
+
+    name = "column_mean"
+
+    mean: Annotated[Tensor, Form("features")]
+
+    @classmethod
+    def applies(cls, training: Training) -> bool:
+        return not is_narrow(training)
+
+    @classmethod
+    def fit(cls, training: Training) -> Self:
+        return cls(training.mean)
+
+    def complete(self, z: Tensor, observed: Tensor, n_gaps: int, backend: Backend) -> Tensor:
+        return z.where(observed, self.mean)

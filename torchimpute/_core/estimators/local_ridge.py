@@ -1,0 +1,110 @@
+"""The default method's local estimates: a weighted ridge among the neighbours, and their vote."""
+
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from ..linalg.ridge import ROUNDING, TINY, ridge, solve
+from ..parts import Form
+from ..search.neighbors import gather
+from .contract import Prediction, Rows, Training
+from .neighborhood import LocalEstimator, Neighborhood, Regression, normalize, penalties
+
+NEIGHBORS = 64
+
+
+class Centred(NamedTuple):
+    """A neighbourhood about its weighted means."""
+
+    shares: Tensor  # (rows, K) the weights
+    design: Tensor  # (rows, K, features)
+    targets: Tensor  # (rows, K, n_gaps)
+    origin: Tensor  # (rows, 1, features) where the row itself lies
+    level: Tensor  # (rows, 1, n_gaps) the targets' mean
+
+
+@dataclass(frozen=True, eq=False)
+class LocalRidge(LocalEstimator):
+    """Ridge with a free intercept and neighbour weights 1 - d²/d²ₖ₊₁.
+
+    Its three estimates are the regression, the regression corrected by the voters' residuals, and
+    the voters' mean.
+    """
+
+    name = "local_ridge"
+    n_estimates = 3
+
+    alphas: Annotated[Tensor, Form("penalties")]
+    relative: bool
+    inflation: float = 1.4  # on the degrees of freedom, since GCV under-smooths at small K
+    margin: float = 1.001  # puts the edge just past the last neighbour, for when all are as far
+    sharpness: float = 8.0  # how fast a neighbour's vote falls with its distance, in mean distances
+    doubt: float = 0.05  # the votes that it takes to apply half of the neighbours' mean residual
+
+    @classmethod
+    def fit(cls, training: Training) -> Self:
+        alphas, relative = penalties(training, (-4, 1.5, 10))
+        side = min(training.z.shape[1], training.options.n_neighbors or NEIGHBORS)
+        return cls(alphas / side if relative else alphas, relative)
+
+    def predict(self, rows: Rows) -> Prediction:
+        near = Neighborhood.of(rows)
+        fit = self.regress(rows, near)
+        return near.prediction(*self._vote(rows, near, fit), fit.alpha)
+
+    def regress(self, rows: Rows, near: Neighborhood) -> Regression:
+        centred = self._centre(rows, near)
+        fitted, alpha = self._solve(rows, centred, torch.cat([centred.origin, centred.design], 1))
+        prediction, residuals = centred.level + fitted[:, :1], centred.targets - fitted[:, 1:]
+        return Regression(centred.shares, prediction, residuals, alpha)
+
+    def slopes(self, rows: Rows) -> Tensor:
+        """The sizes of the local slopes, summed over the rows; (targets, inputs)."""
+        near = Neighborhood.of(rows)
+        found, _ = self._solve(rows, self._centre(rows, near), None)
+        sizes = found.abs() * rows.weights.sqrt()[..., None]
+        return near.gaps.indicators().T @ sizes.mT.flatten(0, 1)
+
+    def _centre(self, rows: Rows, near: Neighborhood) -> Centred:
+        """The last neighbour only marks the edge. Without it, the edge is twice as far out."""
+        farthest = (near.distances * near.present).amax(1, keepdim=True)
+        edge = torch.where(near.present[:, -1:], self.margin * farthest, 2 * farthest) + ROUNDING
+        tent = (1 - near.distances / edge) * near.present
+        shares = normalize(torch.nn.functional.pad(tent[:, :-1], (0, 1)))
+        design = near.differences * rows.weights.sqrt()[:, None]
+        centre, level = shares[:, None] @ design, shares[:, None] @ near.targets
+        return Centred(shares, design - centre, near.targets - level, -centre, level)
+
+    def _solve(self, rows: Rows, centred: Centred, at: Tensor | None) -> tuple[Tensor, Tensor]:
+        count = 1 / centred.shares.square().sum(1).clamp_min(1e-6)
+        root = (centred.shares * count[:, None] + TINY).sqrt()[:, :-1, None]
+        return ridge(
+            centred.design[:, :-1] * root, centred.targets[:, :-1] * root, at, self.alphas, count,
+            relative=self.relative, soft=True, inflation=self.inflation,
+            solver=rows.backend.twin("solve", solve),
+        )  # fmt: skip
+
+    def _vote(self, rows: Rows, near: Neighborhood, fit: Regression) -> tuple[Tensor, Tensor]:
+        """For each gap, the neighbours that observed it vote, by a distance made for that gap.
+
+        Returns the three estimates, and the variance of the voters' residuals.
+        """
+        reference, spans = rows.reference, near.differences.abs()
+        if reference.relevance is None:
+            spans = spans.sum(2, keepdim=True)
+        else:
+            spans = spans @ gather(reference.relevance, near.gaps.index).sqrt().mT
+        spans = spans / (fit.shares[:, None] @ spans + ROUNDING**0.5)
+        shares = fit.shares[..., None] * near.present.sum(1)[:, None, None]
+        taper = shares.clamp_max(1)  # a vote, like a weight, fades out at the edge
+        if reference.known is not None:
+            known = near.gaps.take(gather(reference.known, rows.neighbors.clamp_min(0)))
+            taper = taper * (known.double() + 1e-6)
+        votes = taper * torch.exp(-self.sharpness * spans.clamp_max(20))
+        total = votes.sum(1, keepdim=True) + TINY
+        correction = (votes * fit.residuals).sum(1, keepdim=True) / (total + self.doubt)
+        mean = (votes * near.targets).sum(1, keepdim=True) / total
+        variance = (normalize(taper) * fit.residuals.square()).sum(1, keepdim=True)
+        return torch.cat([fit.prediction, fit.prediction + correction, mean], 1), variance

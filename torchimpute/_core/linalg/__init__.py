@@ -1,0 +1,1 @@
+"""Batched solvers for many small problems."""

@@ -1,0 +1,106 @@
+"""Batched least squares: Tikhonov with λ chosen by GCV, and the minimum-norm solution.
+
+A design A is (rows, neighbors, features) and its targets B are (rows, neighbors, targets).
+Nothing here knows of gaps: a missing feature or neighbour is a column or row of zeros.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .resolvent import resolve
+
+GCV_GRID = (-8, 1, 37)  # as published: 37 powers of ten from -8 to 1, times the Gram trace
+LEAST_ALPHA = 1e-13  # of the Gram matrix's trace; below it, λ is lost in rounding
+LEAST_RESIDUAL = 1e-13  # of ‖B‖², likewise
+ROUNDING = 1e-20  # a sum of squares in z below this is what rounding left of 0
+TILT = 1e-9  # on each further λ's score, so that where GCV is flat rounding does not choose
+TINY = 1e-100
+
+
+class Problem(NamedTuple):
+    """Ridge regressions reduced to their smaller side, n = min(neighbors, features)."""
+
+    gram: Tensor  # (rows, n, n) AᵀA, or AAᵀ in the dual
+    right: Tensor  # (rows, n, targets) AᵀB, or B in the dual
+    total: Tensor  # (rows, targets) ‖B‖²
+    alphas: Tensor  # (rows, penalties)
+    effective: Tensor  # (rows,) the effective number of neighbours, K
+    dual: bool
+    soft: bool
+    inflation: float  # on the degrees of freedom, if `soft`
+
+
+Solver = Callable[[Problem], tuple[Tensor, Tensor]]
+
+
+def solve(problem: Problem) -> tuple[Tensor, Tensor]:
+    """The solutions (rows, n, targets) and their λ (rows, targets).
+
+    As published, a row takes the one λ that minimizes RSS / (K - df)², summed over its targets.
+    With `soft`, each target averages its solutions with weights GCV^(-K/2), where df counts an
+    intercept and is inflated; the λ reported is their geometric mean.
+    """
+    gram, right, total, alphas, count, dual, soft, inflation = problem
+    path = resolve(gram, right, alphas)
+    alphas, count, total = alphas[..., None], count[:, None, None], total[:, None]
+    if dual:
+        rss = alphas.square() * path.norm
+    else:
+        rss = torch.maximum(total - path.fit - alphas * path.norm, LEAST_RESIDUAL * total)
+    unused = alphas * path.trace[..., None]  # df = n - unused
+    if soft:
+        free = (1 - inflation * (1 + gram.shape[1] - unused) / count).clamp_min(1e-3)
+        weights = torch.softmax(-count / 2 * ((rss + TINY) / free.square()).log(), 1)
+    else:
+        score = rss.sum(2, keepdim=True) / (count - gram.shape[1] + unused).square()
+        score = score * (1 + TILT * (torch.ones_like(score).cumsum(1) - 1))
+        weights = torch.zeros_like(score).scatter_(1, score.argmin(1, keepdim=True), 1.0)
+    return path.mix(weights), (weights * alphas.log()).sum(1).exp().expand(-1, right.shape[2])
+
+
+def ridge(
+    design: Tensor,
+    targets: Tensor,
+    at: Tensor | None,
+    alphas: Tensor,
+    count: Tensor,
+    *,
+    relative: bool,
+    soft: bool,
+    inflation: float = 1.0,
+    solver: Solver = solve,
+) -> tuple[Tensor, Tensor]:
+    """at · (AᵀA + λI)⁻¹ AᵀB, and λ. With `at` None, the slopes themselves.
+
+    `at` is (rows, points, features). `alphas` is (penalties,); if `relative`, in units of the
+    Gram matrix's trace.
+    """
+    dual = design.shape[1] <= design.shape[2]
+    gram = design @ design.mT if dual else design.mT @ design
+    trace = gram.diagonal(dim1=1, dim2=2).sum(1, keepdim=True)
+    trace = trace.where(trace > ROUNDING, 1.0)
+    alphas = trace * alphas if relative else torch.maximum(alphas, LEAST_ALPHA * trace)
+    right = targets if dual else design.mT @ targets
+    total = targets.square().sum(1)
+    x, alpha = solver(Problem(gram, right, total, alphas, count, dual, soft, inflation))
+    if at is None:
+        return (design.mT @ x if dual else x), alpha
+    return (at @ design.mT if dual else at) @ x, alpha
+
+
+def pseudo_inverse(design: Tensor) -> Tensor:
+    """A⁺ by the iteration X ← 2X - XAX (Ben-Israel, 1965), which needs no SVD.
+
+    Each step doubles the range of singular values that is inverted. Fifty reach those above
+    about 1e-7 of the largest, and the last product clears what rounding left in the null space.
+    """
+    if design.shape[1] < design.shape[2]:
+        return pseudo_inverse(design.mT).mT
+    trace = design.square().sum((1, 2), keepdim=True)
+    x = design.mT / trace.where(trace > ROUNDING, torch.inf)
+    for _ in range(50):
+        x = torch.baddbmm(x, x @ design, x, beta=2, alpha=-1)
+    return x @ design @ x

@@ -1,0 +1,1 @@
+"""The nearest donors of each row."""

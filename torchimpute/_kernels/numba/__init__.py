@@ -1,0 +1,1 @@
+"""Kernels for the CPU. Importing any of them imports Numba."""

@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA cards. Importing any of them imports Triton."""

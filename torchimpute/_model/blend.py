@@ -1,0 +1,56 @@
+"""How much each estimate counts, as the hidden cells teach it."""
+
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+import torch
+from torch import Tensor
+
+from .._core.encodings import Encoding
+from .._core.linalg.ridge import ROUNDING, TINY
+from .._core.linalg.simplex import least_on_simplex
+from .._core.parts import Form, Part
+from .._core.trial import Trial
+
+PRIOR_CELLS = 30  # the weight of all the columns' experience beside one column's own
+OUTLIER = 10.0  # a squared error this many times its column's mean counts half
+
+
+@dataclass(frozen=True, eq=False)
+class Blend(Part):
+    """A convex combination of any number of estimates, (rows, estimates, features)."""
+
+    name = "blend"
+
+    weights: Annotated[Tensor, Form("estimates", "features")]
+
+    @classmethod
+    def even(cls, n_estimates: int, like: Tensor) -> Self:
+        return cls(like.new_full((n_estimates, like.shape[-1]), 1 / n_estimates))
+
+    @classmethod
+    def fit(cls, estimates: Tensor, trial: Trial, encoding: Encoding) -> Self:
+        """The weights with the least squared error on each column's hidden cells."""
+        errors = (estimates - trial.truth[:, None]) * trial.hidden[:, None]
+        counts = trial.hidden.sum(0)
+        sizes = errors.square().mean(1)
+        damping = (1 + sizes / (OUTLIER * sizes.sum(0) / counts.clamp_min(1) + TINY)).rsqrt()
+        errors = (errors * damping[:, None]).permute(2, 1, 0)
+        own = errors @ errors.mT  # (features, estimates, estimates)
+        if len(encoding.categorical):  # a column's indicators share their weights
+            ends = own.cumsum(0)[encoding.first.roll(-1) - 1]
+            own = ends.diff(dim=0, prepend=torch.zeros_like(ends[:1]))
+        counts = counts[encoding.first, None, None]
+        squares = own.diagonal(dim1=1, dim2=2)[..., None]
+        pooled = (counts * own / (squares.mean(1, keepdim=True) + ROUNDING)).sum(0)
+        pooled = pooled + torch.diag(pooled.diag() * 3 / counts.sum().clamp_min(1) + 1e-9)
+        best = squares.amin(1, keepdim=True) / counts.clamp_min(1) + ROUNDING
+        weights = least_on_simplex(own + PRIOR_CELLS * best * pooled / pooled.diag().min())
+        return cls(weights[encoding.source].T.contiguous())
+
+    def __call__(self, estimates: Tensor) -> Tensor:
+        return (estimates * self.weights).sum(1)
+
+    def disagreement(self, estimates: Tensor) -> Tensor:
+        """The variance of the estimates about their blend."""
+        return self((estimates - self(estimates)[:, None]).square())

@@ -1,0 +1,185 @@
+"""Filling, from top to bottom: encode, search, estimate, blend, decode."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.backend import Backend
+from .._core.columnwise import any_in_row
+from .._core.encodings import Encoding
+from .._core.estimators.contract import Prediction, Rows
+from .._core.search.neighbors import Search
+from .._options import Options
+from .._runtime.chunks import Work, run_chunks
+from .model import Model
+
+
+class Guess(NamedTuple):
+    """What the estimators say about encoded rows."""
+
+    estimates: Tensor  # (rows, estimates, features) inside the bounds
+    variance: Tensor  # (rows, features) before blending and calibration
+    alpha: Tensor  # (rows, features)
+    fallback: Tensor  # (rows,) True where the row has no evidence or no donor
+
+
+class Filled(NamedTuple):
+    values: Tensor
+    std: Tensor
+    alpha: Tensor
+    neighbors: Tensor
+    fallback: Tensor
+
+
+class Filler(NamedTuple):
+    """A model that is ready to fill chunks of rows, on its own device."""
+
+    model: Model
+    options: Options  # only those of the machine are read
+    backend: Backend
+    search: Search
+
+    @staticmethod
+    def prepare(model: Model, options: Options, backend: Backend) -> "Filler":
+        reference = model.reference
+        search = backend.twin("search", Search)
+        return Filler(
+            model, options, backend, search(reference.donors, reference.known, reference.searched)
+        )
+
+    def fill(self, x: Tensor, n_gaps: int, memory: int) -> tuple[Tensor]:
+        """A chunk of rows, filled."""
+        rows = self.find_neighbors(x, n_gaps, memory)
+        z = self.model.blend(self.guess(rows).estimates)
+        return (self.model.encoding.fill_in(x, z),)
+
+    def find_neighbors(self, x: Tensor, n_gaps: int, memory: int) -> Rows:
+        encoding, reference = self.model.encoding, self.model.reference
+        z, observed = encoding.encode(x)
+        gaps = ~observed
+        weights = reference.weigh(observed & (encoding.scale > 0), gaps)
+        found = self.search(z.detach(), weights, gaps, memory)
+        if lacking := reference.k + reference.edge - reference.searched:
+            found = torch.nn.functional.pad(found, (0, lacking), value=-1)
+        return Rows(z, observed, weights, found, n_gaps, memory, reference, self.backend)
+
+    def guess(self, rows: Rows) -> Guess:
+        """Ask each estimator, or its kernel. A row with nothing to go on gets the means."""
+        model = self.model
+        predictions = [
+            self.backend.twin(estimator.name, type(estimator).predict)(estimator, rows)
+            for estimator in model.estimators
+        ]
+        fallback = (rows.neighbors[:, 0] < 0) | (rows.weights.sum(1) == 0)
+        estimates = torch.cat([prediction.estimates for prediction in predictions], 1)
+        estimates = torch.where(fallback[:, None, None], model.reference.mean, estimates)
+        alpha = next(each.alpha for each in predictions if each.alpha is not None)
+        return Guess(model.encoding.clip(estimates), self._variance(predictions), alpha, fallback)
+
+    def explain(self, x: Tensor, n_gaps: int, memory: int) -> Filled:
+        """A chunk of rows, filled, with what lies behind each fill."""
+        encoding, reference, missing = self.model.encoding, self.model.reference, x.isnan()
+        rows = self.find_neighbors(x, n_gaps, memory)
+        guess = self.guess(rows)
+        z = self.model.blend(guess.estimates)
+        chosen = encoding.choose(z)
+        std = (self.variance(guess).sqrt() * encoding.scale).gather(1, chosen)
+        std = std.where(missing, 0.0).clamp_max(torch.finfo(x.dtype).max)
+        alpha = guess.alpha.gather(1, chosen) * encoding.alpha_unit
+        alpha = alpha.where(missing & (alpha > 0) & ~guess.fallback[:, None], torch.nan)
+        found = rows.neighbors[:, : reference.k]
+        unused = guess.fallback | rows.observed.all(1)
+        neighbors = reference.rows[found].where((found >= 0) & ~unused[:, None], -1)
+        lone = guess.fallback & ~rows.observed.all(1)  # a constant column needs no neighbours
+        fallback = lone | missing.all(1) | (missing & encoding.empty).any(1)
+        return Filled(encoding.fill_in(x, z), std.to(x.dtype), alpha, neighbors, fallback)
+
+    def raw_variance(self, guess: Guess) -> Tensor:
+        """The estimators' own variance plus their disagreement."""
+        return guess.variance + self.model.blend.disagreement(guess.estimates)
+
+    def variance(self, guess: Guess) -> Tensor:
+        """The calibrated predictive variance; for a fallback, the column's own."""
+        calibrated = self.model.calibration(self.raw_variance(guess))
+        return torch.where(guess.fallback[:, None], self.model.reference.variance, calibrated)
+
+    def over(
+        self, work: Work, x: Tensor, *more: Tensor, cost: int = 1
+    ) -> Iterator[tuple[Tensor, Sequence[Tensor]]]:
+        """Run `work`, which takes `cost` times the memory of a fill, over x's incomplete rows."""
+        encoding, device = self.model.encoding, self.model.device
+        if x.device != device:
+            encoding = encoding.to(x.device)
+        block = max(1, (self.options.memory_limit or 2**30) // 64 // len(encoding.source))
+        gaps = torch.cat([_count_gaps(part, encoding) for part in x.split(block)])
+        return run_chunks(
+            work, (x, *more), gaps, lambda n: cost * self.row_bytes(n), self.options, device
+        )
+
+    def row_bytes(self, n_gaps: int) -> int:
+        """An upper bound on the working memory of one row, apart from the search."""
+        reference, (n_estimates, width) = self.model.reference, self.model.blend.weights.shape
+        own = sum(each.cells(reference, n_gaps, self.backend) for each in self.model.estimators)
+        return 8 * (own + 8 * max(4, n_estimates) * width + 4 * (reference.k + 1))
+
+    def _variance(self, predictions: list[Prediction]) -> Tensor:
+        """The mean of the variances that were given, each by its estimator's share of the blend."""
+        counts = [estimator.n_estimates for estimator in self.model.estimators]
+        given = [
+            (prediction.variance, weights)
+            for prediction, weights in zip(
+                predictions, self.model.blend.weights.split(counts), strict=True
+            )
+            if prediction.variance is not None
+        ]
+        if len(given) == 1:
+            return given[0][0]
+        shares = torch.stack([weights.sum(0) + 1e-9 for _, weights in given])
+        return (torch.stack([variance for variance, _ in given], 1) * shares).sum(1) / shares.sum(0)
+
+
+def _count_gaps(x: Tensor, encoding: Encoding) -> Tensor:
+    return (~encoding.observed(x)).sum(1, dtype=torch.int32).clamp_min(1) * any_in_row(x.isnan())
+
+
+def fill(x: Tensor, filler: Filler) -> Tensor:
+    """A copy of x with every gap filled."""
+    out = x.clone(memory_format=torch.contiguous_format)
+    with torch.inference_mode():  # a small batch's time is mostly dispatch
+        for rows, (values,) in filler.over(filler.fill, x):
+            out[rows] = values
+    return out
+
+
+def explain(x: Tensor, filler: Filler) -> Filled:
+    """`fill`, with what lies behind each fill."""
+    out = Filled(
+        x.clone(memory_format=torch.contiguous_format),
+        x.new_zeros(x.shape),
+        x.new_full(x.shape, torch.nan, dtype=torch.float64),
+        x.new_full((len(x), filler.model.reference.k), -1, dtype=torch.long),
+        x.new_zeros(len(x), dtype=torch.bool),
+    )
+    _collect(out, filler.over(filler.explain, x))
+    return out
+
+
+def guess(x: Tensor, filler: Filler) -> Guess:
+    """What the estimators say about every row of x; a complete row has zeros."""
+    weights = filler.model.blend.weights
+    out = Guess(
+        weights.new_zeros(len(x), *weights.shape),
+        weights.new_zeros(len(x), weights.shape[1]),
+        weights.new_zeros(len(x), weights.shape[1]),
+        weights.new_zeros(len(x), dtype=torch.bool),
+    )
+    _collect(out, filler.over(lambda *chunk: filler.guess(filler.find_neighbors(*chunk)), x))
+    return out
+
+
+def _collect(wholes: Sequence[Tensor], chunks: Iterator[tuple[Tensor, Sequence[Tensor]]]) -> None:
+    for rows, parts in chunks:
+        for whole, part in zip(wholes, parts, strict=True):
+            whole[rows] = part

@@ -1,0 +1,47 @@
+"""What `fit` learns:  table -> encoding -> estimators -> blend -> calibration -> table."""
+
+from dataclasses import dataclass
+
+import torch
+
+from .._core import parts
+from .._core.donors import Reference
+from .._core.encodings import Encoding
+from .._core.estimators.contract import Estimator
+from .._core.estimators.neighborhood import LocalEstimator
+from .._options import MAX_NEIGHBORS
+from .blend import Blend
+from .calibration import Calibration
+
+
+@dataclass(frozen=True, eq=False)
+class Model(parts.Part):
+    """Everything that filling a row needs. Its tensors are never changed in place."""
+
+    name = "model"
+
+    encoding: Encoding
+    reference: Reference
+    estimators: tuple[Estimator, ...]
+    blend: Blend
+    calibration: Calibration
+
+    @property
+    def device(self) -> torch.device:
+        return self.reference.donors.device
+
+    @property
+    def local(self) -> LocalEstimator:
+        """The estimator that fits the neighbours."""
+        return next(each for each in self.estimators if isinstance(each, LocalEstimator))
+
+    def check(self) -> None:
+        """Raise ValueError unless `fit` could have made a model like this one."""
+        sizes = {"estimates": sum(estimator.n_estimates for estimator in self.estimators)}
+        parts.check(self, sizes)
+        if not all(size for name, size in sizes.items() if not name.startswith("categorical")):
+            raise ValueError("it is empty")
+        if sizes["features"] != sizes["columns"] and not sizes["categorical columns"]:
+            raise ValueError("its features do not match its columns")
+        if self.reference.n_neighbors not in range(1, MAX_NEIGHBORS + 1):
+            raise ValueError(f"it has {self.reference.n_neighbors} neighbours")

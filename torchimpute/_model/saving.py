@@ -1,0 +1,148 @@
+"""A fitted imputer as named tensors, which serve as its state_dict, its pickle and its file.
+
+The tensor "header" holds JSON: the format, the options, the columns, the layout of the model's
+parts with their constants, and a checksum of it all.
+"""
+
+import dataclasses
+import json
+import os
+import zlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._atomic import replacing
+from .._core import parts
+from .._options import RUNTIME, Options
+from .._tables.columns import Column, used
+from . import format_1
+from .fitted import Fitted
+from .model import Model
+
+FORMAT = 2
+MIGRATIONS = [format_1.migrate]  # entry n - 1 takes a header and tensors from format n to the next
+
+
+def pack(fitted: Fitted) -> dict[str, Tensor]:
+    layout, tensors = parts.flatten(fitted.model)
+    tensors = {key: tensor.contiguous() for key, tensor in tensors.items()}
+    options = {k: v for k, v in dataclasses.asdict(fitted.options).items() if k not in RUNTIME}
+    header = {"format": FORMAT, "options": options, "columns": fitted.columns, "model": layout}
+    header["tensors"] = list(tensors)
+    return {"header": as_tensor(header | {"checksum": _checksum(header, tensors)}), **tensors}
+
+
+@torch.inference_mode(False)  # its tensors could never take part in a backward pass
+def unpack(state: Any, machine: Options, source: str) -> Fitted:
+    """The inverse of `pack`, for any format up to this one. `machine` has the runtime options."""
+    try:
+        header = from_tensor(state["header"])
+        _refuse_newer(header["format"], source)
+    except (AttributeError, LookupError, TypeError, UnicodeError, json.JSONDecodeError) as error:
+        raise _unreadable(source) from error
+    try:
+        keys = header.get("tensors", format_1.TENSORS)
+        tensors = {key: state[key].detach().contiguous().clone() for key in keys}
+        if header.pop("checksum") != _checksum(header, tensors):
+            raise ValueError("its contents do not match their checksum")
+        model = assemble(header, tensors, source)
+        model.check()
+        options = Options(**header["options"], **{key: getattr(machine, key) for key in RUNTIME})
+        return Fitted(model, _columns(header["columns"], model), options)
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(
+            f"{source} is damaged or was changed after saving ({cause}); use another copy, or fit "
+            "again"
+        ) from error
+
+
+def assemble(header: dict[str, Any], tensors: dict[str, Tensor], source: str) -> Model:
+    """The model that a header describes, brought up to the present format."""
+    _refuse_newer(header["format"], source)
+    for migrate in MIGRATIONS[header["format"] - 1 :]:
+        header, tensors = migrate(header, tensors)
+    return parts.assemble(header["model"], tensors)
+
+
+def unpickle(state: Any, options: Options) -> Fitted:
+    """From what `pack` gave or, in format 1, from the named tuples that the imputer held."""
+    if not isinstance(state, format_1.Record):
+        return unpack(state, options, "the pickle")
+    (encoding, *rest), columns = state
+    return Fitted(of_format_1([*encoding, *rest], options), columns, options)
+
+
+def of_format_1(tensors: list[Tensor], options: Options) -> Model:
+    """The model that an old pickle or program holds, with its tensors by position."""
+    header = {"format": 1, "options": dataclasses.asdict(options)}
+    return assemble(header, dict(zip(format_1.TENSORS, tensors, strict=True)), "the model")
+
+
+def own_keys(keys: Collection[str]) -> list[str]:
+    """Those of a state_dict's keys that `pack` could have written, in any format."""
+    roots = {"header", *format_1.TENSORS, *(field.name for field in dataclasses.fields(Model))}
+    return [key for key in keys if key.partition(".")[0] in roots]
+
+
+def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
+    with replacing(path) as file:
+        torch.save({key: tensor.cpu() for key, tensor in pack(fitted).items()}, file)
+
+
+def load(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Fitted:
+    """What the file holds, on the CPU, without running any of it."""
+    machine = Options.from_keywords(dict(overrides))
+    if fixed := sorted(overrides.keys() - {*RUNTIME, "add_indicator"}):
+        raise TypeError(
+            f"{fixed[0]} was fixed at fit; load can set {', '.join(RUNTIME)}, add_indicator"
+        )
+    with open(path, "rb") as file:
+        try:
+            state = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # the unpickler raises whatever the bytes lead it to
+            raise _unreadable(os.fspath(path)) from error
+    fitted = unpack(state, machine, os.fspath(path))
+    return Fitted(fitted.model, fitted.columns, dataclasses.replace(fitted.options, **overrides))
+
+
+def as_tensor(header: dict[str, Any]) -> Tensor:
+    return torch.frombuffer(bytearray(json.dumps(header), "ascii"), dtype=torch.uint8)
+
+
+def from_tensor(header: Tensor) -> Any:
+    return json.loads(header.cpu().numpy().tobytes())
+
+
+def _refuse_newer(number: int, source: str) -> None:
+    if number > FORMAT:
+        raise ValueError(
+            f"{source} has format {number}, and this version of torchimpute reads up to format "
+            f"{FORMAT}; upgrade torchimpute"
+        )
+
+
+def _unreadable(source: str) -> ValueError:
+    return ValueError(
+        f"{source} is not a saved imputer, or is truncated or damaged; use what Imputer.save or "
+        "state_dict wrote"
+    )
+
+
+def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> int:
+    checksum = zlib.crc32(json.dumps(header).encode())
+    for tensor in tensors.values():
+        checksum = zlib.crc32(tensor.cpu().flatten().numpy().data, checksum)
+    return checksum
+
+
+def _columns(saved: Any, model: Model) -> tuple[Column, ...] | None:
+    if saved is None:
+        return None
+    columns = tuple(Column(name, role, tuple(kinds), reason) for name, role, kinds, reason in saved)
+    if len(used(columns)) != len(model.encoding.first):
+        raise ValueError("its names do not match its columns")
+    return columns

@@ -1,0 +1,1 @@
+"""Chunks, memory, devices and progress."""

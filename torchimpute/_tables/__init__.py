@@ -1,0 +1,1 @@
+"""Arrays, frames and streams to checked tensors, and back."""

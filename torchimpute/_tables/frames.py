@@ -1,0 +1,248 @@
+"""From a pandas, Polars or Arrow frame to a table of floats, and back. Narwhals does the rest."""
+
+import sys
+from collections.abc import Sequence
+from decimal import Decimal
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._extras import require
+from .columns import Column, Label, floats, is_number, label, listing, used
+
+FRAMES = {"pandas": "DataFrame", "polars": "DataFrame", "pyarrow": "Table"}
+UNSEEN = -1.0  # the code of a category that the reference does not have
+
+
+def narwhals() -> ModuleType:
+    return require("narwhals.stable.v2", "frames")
+
+
+def is_frame(data: Any) -> bool:
+    """Whether `data` is a frame, found out without importing anything."""
+    kinds = (getattr(sys.modules.get(module), kind, ()) for module, kind in FRAMES.items())
+    return isinstance(data, tuple(kinds))
+
+
+def wrap(data: Any) -> Any:
+    frame = narwhals().from_native(data, eager_only=True)
+    if frame.implementation.is_polars():
+        for name in frame.columns:
+            if name == "*" or (name.startswith("^") and name.endswith("$")):
+                raise ValueError(f"Polars takes the column name {name!r} for a pattern; rename it")
+    return frame
+
+
+class Frame(NamedTuple):
+    """A frame as the core takes it. Its methods mirror those of `arrays.Table`."""
+
+    x: Tensor  # (rows, used columns) float64, with codes for categories and NaN at the gaps
+    columns: list[Column]  # the used ones
+    series: list[Any]  # their cells
+    source: Any  # the whole frame
+
+    @property
+    def names(self) -> list[Label]:
+        return [column.name for column in self.columns]
+
+    def filled(self, values: Tensor, indicator: bool = False) -> Any:
+        """The frame with `values` at its gaps. No other cell passes through a float."""
+        missing = self.x.isnan().numpy().T
+        changed = [
+            _fill(series, column, np.flatnonzero(gaps), fills[gaps])
+            for series, column, gaps, fills in zip(
+                self.series, self.columns, missing, values.numpy().T, strict=True
+            )
+            if gaps.any()
+        ]
+        if indicator:
+            marks = dict(zip(map(indicator_name, self.names), missing, strict=True))
+            if taken := [name for name in self.source.columns if name in marks]:
+                raise ValueError(f"add_indicator would overwrite column {taken[0]!r}; rename it")
+            changed += [_like(self.series[0], gaps).alias(name) for name, gaps in marks.items()]
+        return _replace(self.source, changed)
+
+    def cells(self, result: Tensor, blank: float) -> Any:
+        """A frame with one result for each cell, and `blank` in the columns that are not used."""
+        found = dict(zip(self.names, result.numpy().T, strict=True))
+        rest = result.new_full((len(result),), blank).numpy()
+        series = [
+            _like(one, found.get(label(one.name), rest)) for one in self.source.iter_columns()
+        ]
+        return _replace(self.source, series)
+
+    def rows(self, result: Tensor) -> Any:
+        return result.numpy()
+
+    def draws(self, values: Tensor) -> Any:
+        return [self.filled(draw) for draw in values]
+
+
+def indicator_name(name: Label) -> str:
+    return f"missingindicator_{name}"
+
+
+def select(frame: Any, names: Sequence[Label], name: str) -> Any:
+    """The columns of a Narwhals frame that have these `names`, in that order."""
+    positions = _positions(frame, names, name)
+    return frame if positions == list(range(frame.shape[1])) else frame[:, positions]
+
+
+def concat(frames: list[Any]) -> Any:
+    """Narwhals frames one under the other, in dtypes wide enough for them all."""
+    kind, natives = frames[0].implementation, [frame.to_native() for frame in frames]
+    library = kind.to_native_namespace()
+    if kind.is_pyarrow():
+        return wrap(library.concat_tables(natives, promote_options="permissive"))
+    return wrap(
+        library.concat(natives, **({"how": "vertical_relaxed"} if kind.is_polars() else {}))
+    )
+
+
+def blanked(data: Any, marker: Any) -> Any:
+    """The frame with null wherever a cell equals `marker`. pandas integers become nullable."""
+    nw, frame, changed = narwhals(), wrap(data), []
+    for one in frame.iter_columns():
+        text = one.dtype in (nw.String, nw.Categorical, nw.Enum)
+        if not (text if isinstance(marker, str) else one.dtype.is_numeric()):
+            continue
+        marked = (_decoded(one) == marker).fill_null(False)
+        if marked.any():
+            if one.implementation.is_pandas() and one.dtype.is_integer():
+                one = nw.from_native(one.to_native().convert_dtypes(), series_only=True)
+            pair = one.alias("cells").to_frame().with_columns(marked=marked)
+            cells = pair.select(nw.when(~nw.col("marked")).then("cells"))["cells"]
+            changed.append(cells.alias(one.name))
+    return _replace(frame, changed)
+
+
+def read(frame: Any, columns: Sequence[Column], name: str = "x") -> Frame:
+    """The used `columns` of a Narwhals frame, matched by name."""
+    columns, every = used(columns), list(frame.iter_columns())
+    series = [every[j] for j in _positions(frame, [column.name for column in columns], name)]
+    x = np.full((len(frame), len(columns)), np.nan)
+    for j, (one, column) in enumerate(zip(series, columns, strict=True)):
+        present = ~one.is_null().to_numpy()
+        if present.any():
+            x[present, j] = _codes(one, column) if column.categories else _numbers(one, name)
+    return Frame(torch.from_numpy(x), columns, series, frame)
+
+
+def _positions(frame: Any, names: Sequence[Label], name: str) -> list[int]:
+    positions = {label(own): j for j, own in enumerate(frame.columns)}
+    if absent := [wanted for wanted in names if wanted not in positions]:
+        raise ValueError(
+            f"{name} lacks {listing(absent)}, which the reference has; add what is absent, with "
+            "every cell missing if need be"
+        )
+    return [positions[wanted] for wanted in names]
+
+
+def _numbers(series: Any, name: str) -> np.ndarray:
+    """The cells that are not null."""
+    if not (series.dtype.is_numeric() or series.dtype.is_boolean()):
+        for value in series.drop_nulls().to_list():
+            if not is_number(value):
+                raise TypeError(
+                    f"column {series.name!r} of {name} holds {value!r}, and the imputer was "
+                    "fitted on numbers there; convert the column to numbers"
+                )
+    return floats(series)
+
+
+def _codes(series: Any, column: Column) -> np.ndarray:
+    """The codes of the cells that are not null."""
+    known = {category: float(code) for code, category in enumerate(column.categories)}
+
+    def codes(values: Any) -> list[float]:
+        return [known.get(label(value), UNSEEN) if value == value else np.nan for value in values]
+
+    cells = series.drop_nulls()
+    if cells.implementation.is_pandas():  # whose objects Narwhals cannot look up
+        index, values = cells.to_native().factorize(use_na_sentinel=False)
+        return np.array(codes(values))[index]
+    cells = _decoded(cells)
+    values = cells.unique().to_list()
+    return cells.replace_strict(values, codes(values), return_dtype=narwhals().Float64).to_numpy()
+
+
+def _decoded(series: Any) -> Any:
+    """A categorical series as its values; any other as it is."""
+    nw, native = narwhals(), series.to_native()
+    if series.dtype not in (nw.Categorical, nw.Enum):
+        return series
+    if series.implementation.is_pyarrow():
+        return nw.from_native(native.cast(native.type.value_type), series_only=True)
+    return series.cast(nw.String)
+
+
+def _fill(series: Any, column: Column, rows: np.ndarray, fills: np.ndarray) -> Any:
+    """`series` with `fills` at `rows`, in its own dtype if that can hold them."""
+    nw, dtype = narwhals(), series.dtype
+    if column.categories:
+        values = np.array(column.categories, object)[fills.astype(int)].tolist()
+        if dtype in (nw.Categorical, nw.Enum):
+            return _fill_categorical(series, rows, values)
+        suits = dtype.is_boolean() if isinstance(values[0], bool) else dtype == nw.String
+        if len(rows) == len(series) and not suits:  # a column of nothing has no telling dtype
+            return _like(series, values)
+        return series.scatter(rows.tolist(), values)
+    if len(rows) == len(series) and not (dtype.is_numeric() or dtype.is_boolean()):
+        return _like(series, fills)
+    return series.scatter(rows.tolist(), _like(series, _representable(fills, dtype)))
+
+
+def _fill_categorical(series: Any, rows: np.ndarray, values: list[Label]) -> Any:
+    """Categories of the reference that the series' dtype lacks are added to its end."""
+    nw, native = narwhals(), series.to_native()
+    if series.implementation.is_pandas() and native.dtype == "category":
+        own = {label(category): category for category in native.cat.categories}
+        native = native.cat.add_categories([v for v in dict.fromkeys(values) if v not in own])
+        native.iloc[rows] = [own.get(value, value) for value in values]
+        return nw.from_native(native, series_only=True)
+    filled = _decoded(series).scatter(rows.tolist(), values)
+    if series.dtype == nw.Enum:
+        return filled.cast(nw.Enum(dict.fromkeys([*series.dtype.categories, *values])))
+    if series.implementation.is_pyarrow():
+        native = filled.to_native().dictionary_encode().cast(native.type)
+    elif series.implementation.is_pandas():
+        native = filled.to_native().astype(native.dtype)
+    else:
+        native = filled.to_native().cast(native.dtype)
+    return nw.from_native(native, series_only=True).alias(series.name)
+
+
+def _representable(fills: np.ndarray, dtype: Any) -> Any:
+    """The nearest values that a column of `dtype` can hold."""
+    name = type(dtype).__name__.lower().replace("128", "64")
+    if dtype.is_boolean():
+        return fills > 0.5
+    if dtype.is_integer():
+        ends = np.iinfo(name)
+        return fills.round().clip(ends.min, np.nextafter(ends.max + 1.0, 0)).astype(name)
+    if dtype.is_float():
+        return fills.clip(np.finfo(name).min, np.finfo(name).max).astype(name)
+    if dtype.is_decimal():
+        return [Decimal(f"{fill:.{dtype.scale}f}") for fill in fills]
+    return fills
+
+
+def _like(series: Any, values: Any) -> Any:
+    """A new series of the same name and library."""
+    return narwhals().new_series(series.name, values, backend=series.implementation)
+
+
+def _replace(frame: Any, series: list[Any]) -> Any:
+    """A native frame like the Narwhals `frame`, with `series` in place of their namesakes."""
+    if not frame.implementation.is_pandas():
+        return (frame.with_columns(series) if series else frame.clone()).to_native()
+    # Narwhals would lose what only pandas has: attrs, column levels, names that are not text.
+    native, pandas = frame.to_native(), frame.implementation.to_native_namespace()
+    new = {one.name: one.to_native().set_axis(native.index) for one in series}
+    kept = [new.pop(name, cells) for name, cells in native.items()]
+    out = pandas.concat([*kept, *new.values()], axis=1, ignore_index=True).copy()
+    out.columns = native.columns.append(pandas.Index(new)) if new else native.columns
+    return out.__finalize__(native)

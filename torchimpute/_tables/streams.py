@@ -1,0 +1,89 @@
+"""A uniform sample of the rows in an iterable of batches."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from . import frames
+from .arrays import read_array, refuse_infinity
+from .columns import label
+
+DEFAULT_CAP = 100_000
+
+
+def is_stream(data: Any) -> bool:
+    """Whether `data` holds batches. A list of rows is a table, and a list of tables is not."""
+    if isinstance(data, list | tuple):
+        return bool(data) and len(getattr(_inputs_of(data[0]), "shape", ())) > 1
+    whole = hasattr(data, "shape") or isinstance(data, str | bytes | Mapping)
+    return isinstance(data, Iterable | Dataset) and not whole
+
+
+def sample(batches: Any, most: int | None) -> tuple[Any, Tensor]:
+    """At most `most` of the rows, in their order, as one table or frame; and their row numbers.
+
+    Row i gets the i-th key of a seeded sequence and the least keys win, so the sample does not
+    depend on where the batches end. Little more than twice `most` rows are held at once.
+    """
+    most, generator = most or DEFAULT_CAP, np.random.default_rng(0)
+    parts: list[Any] = []
+    tags: list[np.ndarray] = []  # the (key, row number) of each row in `parts`
+    seen, held, threshold = 0, 0, 1.0
+    for batch in batches:
+        part = _read(_inputs_of(batch), parts[0] if parts else None, seen)
+        keys = generator.random(len(part))
+        chosen = np.flatnonzero(keys < threshold)
+        if len(chosen) or not parts:
+            parts.append(part[chosen])  # a copy: a loader may reuse its memory
+            tags.append(np.stack([keys[chosen], seen + chosen], 1))
+        seen, held = seen + len(part), held + len(chosen)
+        if held > 2 * most:
+            kept, tag = _least(parts, tags, most)
+            parts, tags, held, threshold = [kept], [tag], most, tag[:, 0].max()
+    if not seen:
+        raise ValueError("the batches hold no rows; if they come from a generator, it is used up")
+    kept, tag = _least(parts, tags, most)
+    return kept if isinstance(kept, Tensor) else kept.to_native(), torch.tensor(tag[:, 1]).long()
+
+
+def _inputs_of(batch: Any) -> Any:
+    """x from (x,) or (x, y), as a DataLoader yields them. A list of rows is one batch."""
+    if not isinstance(batch, list | tuple) or not batch or not getattr(batch[0], "shape", ()):
+        return batch
+    rows = len(batch[0].shape) == 1 and all(np.shape(row) == batch[0].shape for row in batch)
+    return batch if rows and isinstance(batch, list) else batch[0]
+
+
+def _read(batch: Any, first: Any, start: int) -> Any:
+    """A tensor of rows or a Narwhals frame, with the columns of the `first` batch."""
+    name = f"the batch from row {start:,}"
+    if frames.is_frame(batch):
+        part = frames.wrap(batch)
+    else:
+        part = read_array(batch, name=name).x.detach()
+        refuse_infinity(part, name)
+    if first is None:
+        return part
+    if _layout(part) != _layout(first):
+        raise ValueError(
+            f"{name} differs from the first in its kind or its columns ({part.shape[1]} against "
+            f"{first.shape[1]}); give every batch the same columns"
+        )
+    if isinstance(part, Tensor):
+        return part
+    return frames.select(part, list(map(label, first.columns)), name)
+
+
+def _layout(part: Any) -> Any:
+    return part.shape[1] if isinstance(part, Tensor) else (part.implementation, set(part.columns))
+
+
+def _least(parts: list[Any], tags: list[np.ndarray], most: int) -> tuple[Any, np.ndarray]:
+    tag = np.concatenate(tags)
+    chosen = np.sort(tag[:, 0].argsort(kind="stable")[:most])
+    join = torch.cat if isinstance(parts[0], Tensor) else frames.concat
+    return join(parts)[chosen], tag[chosen]
