@@ -1,12 +1,15 @@
 """The K nearest donors under a masked, weighted distance: d² = Σⱼ wⱼ (zⱼ - donorⱼ)².
 
-The search has two steps. A matrix product gives the least distance in each small group of
-donors, and the K nearest donors lie in the K groups with the least minima. Those few are then
-measured by direct differences. Both steps rank on (distance rounded to float32, index), so a tie
-goes to the lower index on every device, however the rows are batched. A distance under ROUNDING
-counts as 0, or the last bits of the donors' guesses would choose among a row's copies.
+The search has two steps. A screen in float32 makes a shortlist for each row, and those few donors
+are then measured by direct differences in float64. They rank on (distance rounded to float32,
+index), so a tie goes to the lower index on every device, however the rows are batched. A distance
+under ROUNDING counts as 0, or the last bits of the donors' guesses would choose among a row's
+copies.
 
-On the CPU, where asking which rows are settled costs nothing, a quicker shortlist is tried first.
+Where a shortlist cannot be proved to hold a row's nearest, a product in float64 makes another. It
+gives the least distance in each small group of donors, and the K nearest donors lie in the K
+groups with the least minima. That needs no proof, and so no word from the host, which is why a
+small batch on a card goes straight to it.
 """
 
 import math
@@ -15,11 +18,15 @@ import torch
 from torch import Tensor
 
 from ..linalg.ridge import ROUNDING
-from .shortlist import Shortlister, middle
+from .screen import middle
+from .shortlist import Shortlister
 
 SPARE_GROUPS = 2  # for minima that the product's rounding puts in the wrong order
 CACHED_PAIRS = 2**18  # a tile of distances that stays in a CPU's cache
-SCARCEST = 0.5  # the least share of qualified donors that a shortlist allows for
+SCARCEST = 0.25  # the least share of qualified donors that a first shortlist allows for
+RETRY = 4  # how many times longer a second shortlist is
+# A card waits for the host's word on a shortlist only in a batch with more than both of these.
+SMALL_BATCH, FEW_PAIRS = 1024, 2**26
 BARRED = 2.0**200  # infinite in float32
 INFINITE = 0x7F800000  # the bits of float32's infinity
 
@@ -34,61 +41,63 @@ class Search:
 
     def __init__(self, donors: Tensor, known: Tensor | None, k: int) -> None:
         self.donors, self.known, self.k = donors, known, k
+        self.longest = len(donors) // 3  # a longer shortlist would rule out too few to pay
+        self.shortlister = Shortlister(donors) if _length(k, 1.0) <= self.longest else None
+        self.sample = None if known is None else known[:: len(known) // 128 + 1].T.double()
 
     def __call__(self, z: Tensor, weights: Tensor, wanted: Tensor, memory: int) -> Tensor:
         """Indices of the k nearest donors, nearest first, and -1 once they run out; (rows, k).
 
-        `weights` is 0 at a row's gaps.
+        `weights` is 0 at a row's gaps, and at most 1.
         """
-        return _search(z, weights, wanted, self.donors, self.known, self.k, memory)
+        if self.shortlister is None or not _may_wait(z, len(self.donors)):
+            return _by_groups(z, weights, wanted, self.donors, self.known, self.k, memory)
+        length = _length(self.k, max(self._qualified_share(wanted), SCARCEST))
+        return self._search(z, weights, wanted, [length, RETRY * length], memory)
+
+    def _search(
+        self, z: Tensor, weights: Tensor, wanted: Tensor, lengths: list[int], memory: int
+    ) -> Tensor:
+        """Try a shortlist of each length on the rows that are still unsettled, then the groups."""
+        if not lengths or lengths[0] > self.longest:
+            return _by_groups(z, weights, wanted, self.donors, self.known, self.k, memory)
+        step = max(1, memory // 2 // (lengths[0] * (10 * z.shape[1] + 80) + 64 * z.shape[1]))
+        count = -(-len(z) // (min(step, 512) if z.is_cpu else step))
+        blocks = zip(z.chunk(count), weights.chunk(count), wanted.chunk(count), strict=True)
+        found = torch.cat([self._by_shortlist(*rows, lengths[0], memory // 2) for rows in blocks])
+        if len(rest := (found[:, -1] < 0).nonzero()[:, 0]):
+            found[rest] = self._search(z[rest], weights[rest], wanted[rest], lengths[1:], memory)
+        return found
+
+    def _by_shortlist(
+        self, z: Tensor, weights: Tensor, wanted: Tensor, length: int, memory: int
+    ) -> Tensor:
+        """With -1 last where a donor off the shortlist might be among the nearest."""
+        assert self.shortlister is not None
+        candidates, floor = self.shortlister(z, weights, length, memory)
+        found = rank(z, weights, wanted, self.donors, self.known, candidates, self.k)
+        farthest = (weights * (self.donors[found[:, -1]] - z).square()).sum(1)
+        found[:, -1].masked_fill_(~(farthest.clamp_min(ROUNDING) < floor), -1)
+        return found
+
+    def _qualified_share(self, wanted: Tensor) -> float:
+        """Of the donors, for nine rows in ten, judged by a sample of each."""
+        if self.sample is None:
+            return 1.0
+        shares = (wanted[:: len(wanted) // 64 + 1].double() @ self.sample).clamp_max_(1).mean(1)
+        return float(shares.sort().values[len(shares) // 10])
 
 
-def _search(
-    z: Tensor,
-    weights: Tensor,
-    wanted: Tensor,
-    donors: Tensor,
-    known: Tensor | None,
-    k: int,
-    memory: int,
-) -> Tensor:
-    longest = _shortlist_length(k, SCARCEST if known is not None else 1.0)
-    shortlister = Shortlister.of(donors, len(z), longest, memory // 2)
-    if shortlister is None:
-        return _by_groups(z, weights, wanted, donors, known, k, memory)
-    step = max(1, min(256, memory // 2 // (longest * (10 * z.shape[1] + 80) + 2**12)))
-    blocks = zip(z.split(step), weights.split(step), wanted.split(step), strict=True)
-    found = torch.cat([_by_shortlist(*rows, donors, known, k, shortlister) for rows in blocks])
-    del shortlister
-    if len(rest := (found[:, -1] < 0).nonzero()[:, 0]):
-        found[rest] = _by_groups(z[rest], weights[rest], wanted[rest], donors, known, k, memory)
-    return found
+def _may_wait(z: Tensor, n_donors: int) -> bool:
+    """Whether the host may be asked which of these rows are settled. On a CPU that is free."""
+    if z.is_cpu:
+        return len(z) > 0
+    return len(z) > SMALL_BATCH and len(z) * n_donors > FEW_PAIRS
 
 
-def _by_shortlist(
-    z: Tensor,
-    weights: Tensor,
-    wanted: Tensor,
-    donors: Tensor,
-    known: Tensor | None,
-    k: int,
-    shortlister: Shortlister,
-) -> Tensor:
-    """As `Search`, with -1 last where a donor off the shortlist might be among the nearest."""
-    share = 1.0
-    if known is not None:  # of the donors that qualify, judged by a sample
-        sample = known[:: len(known) // 128 + 1].T.double()
-        share = float((wanted.double() @ sample).clamp_max_(1).mean(1).quantile(0.1))
-    candidates, floor = shortlister(z, weights, _shortlist_length(k, max(share, SCARCEST)))
-    found = rank(z, weights, wanted, donors, known, candidates, k)
-    farthest = (weights * (donors[found[:, -1]] - z).square()).sum(1)
-    found[:, -1].masked_fill_(~(farthest.clamp_min(ROUNDING) < floor), -1)
-    return found
-
-
-def _shortlist_length(k: int, share: float) -> int:
+def _length(k: int, share: float) -> int:
     """Enough for k donors that qualify, by three deviations, and a few more for ties."""
-    return math.ceil((k + 3 * math.sqrt(k * (1 - share))) / share) + k // 16 + 4
+    return math.ceil((k + 3 * math.sqrt(k * (1 - share))) / share) + k // 32 + 3
 
 
 def _by_groups(

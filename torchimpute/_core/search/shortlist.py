@@ -1,76 +1,121 @@
 """A few donors for each row that very likely hold its nearest, and a floor under all the others.
 
-The product runs in float32, at twice the speed, and ignores which donors qualify. Neither can
-change a result: the caller trusts a shortlist only if its k-th neighbour is under the floor.
+The screen runs in float32 and ignores which donors qualify. Neither can change a result: the
+caller trusts a shortlist only if its k-th neighbour is under the floor.
 """
 
-import math
-from typing import NamedTuple
+from bisect import bisect
 
 import torch
 from torch import Tensor
 
-FAN = 8  # groups of donors merge this many at a time
-BLOCK = 64  # rows for each product
-FEWEST_ROWS = 16  # for a product to repay the making of its terms
+from .screen import LEAF, floor_under, lowest, make_terms, middle, score_all, score_leaves
+from .tree import FAN, Tree, kd_order
+
+FEWEST_PRUNED = 2**15  # donors; for fewer, a product with all of them is as quick as the tree
+SEEDS = 6  # donors scanned for a first limit, for each one on the shortlist
+# For one step on one thread, to suit a CPU's caches. A card's steps are larger.
+CPU_ROWS, CPU_DONORS, CPU_BYTES = 64, 2**16, 2**23
+CARD_ROWS = 1024
 
 
-class Shortlister(NamedTuple):
-    """d² = [w, -2wz] · [r², r] + Σwz², about the donors' centre."""
+class Shortlister:
+    """The donors, packed for the screen. Each has a place, and padding fills the last places."""
 
-    centre: Tensor  # (features,)
-    terms: Tensor  # (donors and padding, 2 · features) float32 [r², r]
-    n_donors: int
-    room: Tensor  # (rows, donors and padding) for one block's distances
-
-    @staticmethod
-    def of(donors: Tensor, rows: int, length: int, memory: int) -> "Shortlister | None":
-        """None where a shortlist of `length` would not pay, not fit or not be sound."""
+    def __init__(self, donors: Tensor) -> None:
         count, width = donors.shape
-        padded = count + -count % FAN ** max(0, int(math.log(count / length, FAN)))
-        block = min(BLOCK, (memory - 8 * width * (padded + 4096)) // (6 * padded + 200 * length))
-        if not donors.is_cpu or count < 8 * length or min(rows, block) < FEWEST_ROWS:
-            return None
-        precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-        if precision not in ("none", "ieee"):
-            return None
-        centre = middle(donors)
-        terms = donors.new_zeros(padded, 2 * width, dtype=torch.float32)
-        for part, into in zip(donors.split(4096), terms[:count].split(4096), strict=True):
-            torch.square(into[:, width:].copy_(part - centre), out=into[:, :width])
-        return Shortlister(centre, terms, count, terms.new_empty(min(rows, block), padded))
+        # Whole branches, which also let `lowest` form its groups, unless that is much padding.
+        grain = FAN * LEAF if count >= min(2**13, FEWEST_PRUNED) else LEAF
+        places = count + LEAF + -(count + LEAF) % grain  # the last leaf holds no donor
+        self.centre = middle(donors)
+        self.terms = make_terms(donors, self.centre, places)
+        self.order = self.tree = None
+        if count >= FEWEST_PRUNED:
+            self.order = kd_order(self.terms[width:], count)
+            for term in self.terms.split(8):  # a few at a time, to need no second copy
+                term.copy_(term.index_select(1, self.order))
+            self.tree = Tree.of(self.terms)
 
-    def __call__(self, z: Tensor, weights: Tensor, length: int) -> tuple[Tensor, Tensor]:
-        """(rows, length) donors, and (rows,) a squared distance that no other donor is under."""
+    def __call__(
+        self, z: Tensor, weights: Tensor, length: int, memory: int
+    ) -> tuple[Tensor, Tensor]:
+        """(rows, length) donors, some out of range, and a d² that no other donor is under."""
         z = z - self.centre
         factors = torch.cat([weights, -2 * weights * z], 1).float()
-        listed, cutoffs = [], []
-        for block in factors.split(len(self.room)):
-            distances = self.room[: len(block)].view(-1, len(block))
-            torch.mm(self.terms, block.T, out=distances)  # autocast ignores a call with `out`
-            distances[self.n_donors :] = torch.inf
-            values, places = _least(distances, length)
-            listed.append(places)
-            cutoffs.append(values.amax(1))
-        # The terms' sizes sum to at most 5(Σwz² + d²). Each is rounded 4 times, and then added.
-        norms, doubt = (weights * z * z).sum(1), 5 * (2 * z.shape[1] + 8) * 2.0**-24
-        floor = (torch.cat(cutoffs) + norms * (1 - doubt)) / (1 + doubt) - 1e-30
-        return torch.cat(listed), floor
+        norms = (weights * z * z).sum(1)
+        if self.tree is None or self.order is None:
+            cutoffs, listed = self._scan_all(factors, length, memory)
+        else:
+            leaves, width = self.terms.shape[1] // LEAF, z.shape[1]
+            row_bytes = leaves * (16 + width // 2) + _count_seeds(length) * self._leaf_bytes
+            step = max(1, memory // 2 // row_bytes)
+            blocks = zip(factors.split(step), z.float().split(step), norms.split(step), strict=True)
+            parts = [self._prune(self.tree, *block, length, memory // 2) for block in blocks]
+            cutoffs, places, crowded = map(torch.cat, zip(*parts, strict=True))
+            if len(rest := crowded.nonzero()[:, 0]):
+                cutoffs[rest], places[rest] = self._scan_all(factors[rest], length, memory)
+            listed = self.order[places]
+        return listed, floor_under(cutoffs + norms, z, weights)
+
+    def _scan_all(self, factors: Tensor, length: int, memory: int) -> tuple[Tensor, Tensor]:
+        """A score that no unlisted donor is under, and the listed places."""
+        places = self.terms.shape[1]
+        rows = CPU_ROWS * torch.get_num_threads() if factors.is_cpu else CARD_ROWS
+        rows = max(1, min(rows, len(factors), memory // (600 * length)))
+        most = memory // 2 // (6 * rows + len(self.terms))
+        most = min(most, CPU_DONORS) if factors.is_cpu else most
+        slab = places if places <= most else 1 << (max(most, 2 * length).bit_length() - 1)
+        cutoffs, listed = [], []
+        for block in factors.chunk(-(-len(factors) // rows)):
+            scores, best = lowest(score_all(block, self.terms[:, :slab]), length)
+            for start in range(slab, places, slab):
+                more, others = lowest(score_all(block, self.terms[:, start : start + slab]), length)
+                scores, kept = lowest(torch.cat([scores, more], 1), length)
+                best = torch.cat([best, others + start], 1).gather(1, kept)
+            cutoffs.append(scores.amax(1))
+            listed.append(best)
+        return torch.cat(cutoffs), torch.cat(listed)
+
+    def _prune(
+        self, tree: Tree, factors: Tensor, z: Tensor, norms: Tensor, length: int, memory: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """As `_scan_all`, and which rows are left for it because their boxes rule out too little.
+
+        The leaves that are nearest on average give a limit that the whole shortlist is within.
+        Only the leaves whose boxes are within it too need a scan.
+        """
+        _, seeds = lowest(score_all(factors, tree.mean_terms), _count_seeds(length))
+        limits, places = self._scan_leaves(factors, seeds, length)
+        room = min(memory, CPU_BYTES * torch.get_num_threads()) if z.is_cpu else memory
+        weights, most = factors[:, : z.shape[1]], memory // self._leaf_bytes
+        leaves, counts = tree.leaves_within(z, weights, (limits + norms).float(), most, room)
+
+        # A block of rows is padded to its longest list of leaves, so like rows go together.
+        firsts, empty = counts.cumsum(0) - counts, self.terms.shape[1] // LEAF - 1
+        leaves = torch.nn.functional.pad(leaves, (0, 1), value=empty)
+        ascending, order = counts.sort()
+        lengths = ascending.tolist()
+        end = len(lengths)
+        while end and (longest := lengths[end - 1]):
+            padded = max(longest, -(-length // LEAF))
+            step = max(1, room // self._leaf_bytes // padded)
+            start = max(bisect(lengths, longest // 2), end - step)
+            rows, turns = order[start:end], torch.arange(padded, device=z.device)
+            block = leaves[(firsts[rows, None] + turns).where(turns < counts[rows, None], -1)]
+            cutoffs, places[rows] = self._scan_leaves(factors[rows], block, length)
+            limits[rows], end = torch.minimum(cutoffs, limits[rows]), start
+        return limits, places, counts == 0
+
+    def _scan_leaves(self, factors: Tensor, leaves: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """As `_scan_all`, among the donors in (rows, leaves)."""
+        scores, which = lowest(score_leaves(factors, self.terms, leaves), length)
+        return scores.amax(1), leaves.gather(1, which // LEAF) * LEAF + which % LEAF
+
+    @property
+    def _leaf_bytes(self) -> int:
+        """What `_scan_leaves` needs for one leaf of one row, with the row's share of `lowest`."""
+        return 20 * LEAF + 12 * len(self.terms)
 
 
-def middle(donors: Tensor) -> Tensor:
-    """A centre about which products cancel little, even with a wild donor: a sample's medians."""
-    sample = donors[:: len(donors) // 63 + 1].sort(0).values
-    return sample[len(sample) // 2]
-
-
-def _least(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`values.T.topk`, in any order. The k least lie in the k groups with the least minima."""
-    groups, rest = divmod(len(values), FAN)
-    if rest or groups < 2 * k:
-        return values.T.topk(k, largest=False, sorted=False)
-    _, chosen = _least(values.unflatten(0, (FAN, groups)).amin(0), k)
-    starts = torch.arange(0, len(values), groups, device=values.device)
-    members = (chosen[:, None] + starts[:, None]).flatten(1)
-    least, which = values.T.gather(1, members).topk(k, largest=False, sorted=False)
-    return least, members.gather(1, which)
+def _count_seeds(length: int) -> int:
+    return -(-SEEDS * length // LEAF)
