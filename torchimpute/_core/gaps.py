@@ -18,10 +18,12 @@ class Gaps:
         return Gaps(index, ~observed.gather(1, index), observed.shape[1])
 
     def take(self, table: Tensor) -> Tensor:
-        """(rows, m, features) -> (rows, m, n_gaps), with 0 as padding."""
-        return (
-            table.gather(2, self.index[:, None].expand(-1, table.shape[1], -1)) * self.real[:, None]
-        )
+        """(rows, m, features) -> (rows, m, n_gaps), with 0 as padding.
+
+        In memory m comes last: a CPU vectorizes the last dimension, and n_gaps is too short.
+        """
+        index = self.index[..., None].expand(-1, -1, table.shape[1])
+        return table.mT.gather(1, index).mul_(self.real[..., None].to(table.dtype)).mT
 
     def put(self, packed: Tensor) -> Tensor:
         """(rows, m, n_gaps) -> (rows, m, features), with 0 at the observed features."""

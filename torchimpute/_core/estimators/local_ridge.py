@@ -15,14 +15,13 @@ from .neighborhood import LocalEstimator, Neighborhood, Regression, normalize, p
 NEIGHBORS = 64
 
 
-class Centred(NamedTuple):
-    """A neighbourhood about its weighted means."""
+class Plane(NamedTuple):
+    """A weighted ridge fit, which passes through the neighbourhood's weighted mean."""
 
     shares: Tensor  # (rows, K) the weights
-    design: Tensor  # (rows, K, features)
-    targets: Tensor  # (rows, K, n_gaps)
-    origin: Tensor  # (rows, 1, features) where the row itself lies
-    level: Tensor  # (rows, 1, n_gaps) the targets' mean
+    slopes: Tensor  # (rows, features, n_gaps)
+    prediction: Tensor  # (rows, 1, n_gaps) at the row itself
+    alpha: Tensor  # (rows, n_gaps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,36 +54,36 @@ class LocalRidge(LocalEstimator):
         return near.prediction(*self._vote(rows, near, fit), fit.alpha)
 
     def regress(self, rows: Rows, near: Neighborhood) -> Regression:
-        centred = self._centre(rows, near)
-        fitted, alpha = self._solve(rows, centred, torch.cat([centred.origin, centred.design], 1))
-        prediction, residuals = centred.level + fitted[:, :1], centred.targets - fitted[:, 1:]
-        return Regression(centred.shares, prediction, residuals, alpha)
+        shares, slopes, prediction, alpha = self._solve(rows, near)
+        residuals = near.targets - _product(near.differences, slopes) - prediction
+        return Regression(shares, prediction, residuals, alpha)
 
     def slopes(self, rows: Rows) -> Tensor:
         """The sizes of the local slopes, summed over the rows; (targets, inputs)."""
         near = Neighborhood.of(rows)
-        found, _ = self._solve(rows, self._centre(rows, near), None)
-        sizes = found.abs() * rows.weights.sqrt()[..., None]
-        return near.gaps.indicators().T @ sizes.mT.flatten(0, 1)
+        return near.gaps.indicators().T @ self._solve(rows, near).slopes.abs().mT.flatten(0, 1)
 
-    def _centre(self, rows: Rows, near: Neighborhood) -> Centred:
+    def _weigh(self, near: Neighborhood) -> Tensor:
         """The last neighbour only marks the edge. Without it, the edge is twice as far out."""
         farthest = (near.distances * near.present).amax(1, keepdim=True)
         edge = torch.where(near.present[:, -1:], self.margin * farthest, 2 * farthest) + ROUNDING
         tent = (1 - near.distances / edge) * near.present
-        shares = normalize(torch.nn.functional.pad(tent[:, :-1], (0, 1)))
-        design = near.differences * rows.weights.sqrt()[:, None]
-        centre, level = shares[:, None] @ design, shares[:, None] @ near.targets
-        return Centred(shares, design - centre, near.targets - level, -centre, level)
+        return normalize(torch.nn.functional.pad(tent[:, :-1], (0, 1)))
 
-    def _solve(self, rows: Rows, centred: Centred, at: Tensor | None) -> tuple[Tensor, Tensor]:
-        count = 1 / centred.shares.square().sum(1).clamp_min(1e-6)
-        root = (centred.shares * count[:, None] + TINY).sqrt()[:, :-1, None]
-        return ridge(
-            centred.design[:, :-1] * root, centred.targets[:, :-1] * root, at, self.alphas, count,
+    def _solve(self, rows: Rows, near: Neighborhood) -> Plane:
+        """Each feature is scaled as in the search, so the penalty spares the relevant ones."""
+        shares, scales = self._weigh(near), rows.weights.sqrt()[:, None]
+        centre, level = shares[:, None] @ near.differences, shares[:, None] @ near.targets
+        count = 1 / shares.square().sum(1).clamp_min(1e-6)
+        root = (shares * count[:, None] + TINY).sqrt()[:, :-1, None]
+        slopes, alpha = ridge(
+            (near.differences[:, :-1] - centre).mul_(scales).mul_(root),
+            (near.targets[:, :-1] - level) * root, None, self.alphas, count,
             relative=self.relative, soft=True, inflation=self.inflation,
             solver=rows.backend.twin("solve", solve),
         )  # fmt: skip
+        slopes = slopes * scales.mT
+        return Plane(shares, slopes, level - centre @ slopes, alpha)
 
     def _vote(self, rows: Rows, near: Neighborhood, fit: Regression) -> tuple[Tensor, Tensor]:
         """For each gap, the neighbours that observed it vote, by a distance made for that gap.
@@ -95,7 +94,7 @@ class LocalRidge(LocalEstimator):
         if reference.relevance is None:
             spans = spans.sum(2, keepdim=True)
         else:
-            spans = spans @ gather(reference.relevance, near.gaps.index).sqrt().mT
+            spans = _product(spans, gather(reference.relevance, near.gaps.index).sqrt().mT)
         spans = spans / (fit.shares[:, None] @ spans + ROUNDING**0.5)
         shares = fit.shares[..., None] * near.present.sum(1)[:, None, None]
         taper = shares.clamp_max(1)  # a vote, like a weight, fades out at the edge
@@ -108,3 +107,8 @@ class LocalRidge(LocalEstimator):
         mean = (votes * near.targets).sum(1, keepdim=True) / total
         variance = (normalize(taper) * fit.residuals.square()).sum(1, keepdim=True)
         return torch.cat([fit.prediction, fit.prediction + correction, mean], 1), variance
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, laid out in memory as `Gaps.take` lays out the targets."""
+    return (b.mT @ a.mT).mT

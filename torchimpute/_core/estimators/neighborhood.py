@@ -24,7 +24,8 @@ class Neighborhood(NamedTuple):
     def of(rows: Rows) -> "Neighborhood":
         gaps = Gaps.of(rows.observed, rows.n_gaps)
         donors = gather(rows.reference.donors, rows.neighbors.clamp_min(0))
-        differences = (donors - rows.z[:, None]) * rows.observed[:, None]
+        observed = rows.observed.double()[:, None]
+        differences = torch.addcmul(-rows.z[:, None] * observed, donors, observed)
         distances = (rows.weights[:, None] @ differences.square().mT)[:, 0]
         present = rows.neighbors >= 0
         return Neighborhood(gaps, donors, differences, gaps.take(donors), distances, present)

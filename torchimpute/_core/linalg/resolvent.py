@@ -15,11 +15,11 @@ MOST_MATRICES = 2**16 - 1  # in one call: CUDA's batched solvers lay their batch
 
 
 class Path(NamedTuple):
-    """The solutions x(λ), as far as GCV needs them."""
+    """The solutions x(λ), as far as GCV needs them. The rows are last, for long vectors."""
 
-    fit: Tensor  # (rows, penalties, targets) cᵀx
-    norm: Tensor  # (rows, penalties, targets) xᵀx
-    trace: Tensor  # (rows, penalties) tr (G + λI)⁻¹
+    fit: Tensor  # (targets, penalties, rows) cᵀx
+    norm: Tensor  # (targets, penalties, rows) xᵀx
+    trace: Tensor  # (penalties, rows) tr (G + λI)⁻¹
     mix: Callable[[Tensor], Tensor]  # weights, shaped as `fit` -> Σ weight · x; (rows, n, targets)
 
 
@@ -47,52 +47,53 @@ def by_cholesky(gram: Tensor, right: Tensor, alphas: Tensor) -> Path:
     half = root @ right[:, None]
     x = root.mT @ half
     return Path(
-        half.square().sum(2),
-        x.square().sum(2),
-        root.square().sum((2, 3)),
-        lambda weights: (weights[:, :, None] * x).sum(1),
+        half.square().sum(2).permute(2, 1, 0),
+        x.square().sum(2).permute(2, 1, 0),
+        root.square().sum((2, 3)).T,
+        lambda weights: (weights.permute(2, 1, 0)[:, :, None] * x).sum(1),
     )
 
 
 def by_tridiagonal(gram: Tensor, right: Tensor, alphas: Tensor) -> Path:
     """Reduce G = Q T Qᵀ once, after which each λ costs O(n) (Eldén, 1984).
 
-    The rows are the last dimension throughout, so every step is one long vector operation.
+    The rows are the last dimension throughout, so every step is one long vector operation. Most
+    of a step's time is its dispatch, so the steps are few and work in place.
     """
     n = gram.shape[1]
-    t, c = (a.permute(1, 2, 0).clone(memory_format=torch.contiguous_format) for a in (gram, right))
+    t = torch.cat([gram, right], 2).flatten(1).T.contiguous().unflatten(0, (n, -1))  # [G, c]
     mirrors = [_eliminate(t[i:, i:]) for i in range(n - 2)]
-    for i, mirror in enumerate(mirrors):
-        _reflect(c[i + 1 :], mirror)
+    below, c = t.diagonal(-1).unbind(1), t[:, n:, None].unbind()
 
-    # T + λI = L D Lᵀ, with `ratios` under L's diagonal.
-    pivots = t.diagonal().T[:, None] + alphas.T  # (n, penalties, rows)
-    ratios = torch.zeros_like(pivots)
-    x = c.new_empty(*c.shape[:2], *pivots.shape[1:])  # (n, targets, penalties, rows)
-    x[0] = c[0, :, None]
+    # T + λI = L D Lᵀ, with `ratios` under L's diagonal. The pivots become the inverse's diagonal.
+    diagonal = t.diagonal().T.contiguous()[:, None] + alphas.T.contiguous()  # (n, penalties, rows)
+    x = t.new_empty(n, right.shape[2], *diagonal.shape[1:])  # (n, targets, penalties, rows)
+    pivots, lines, ratios = diagonal.unbind(), x.unbind(), []
+    lines[0].copy_(c[0])
     for i in range(n - 1):
-        torch.div(t[i + 1, i], pivots[i], out=ratios[i])
-        pivots[i + 1].addcmul_(ratios[i], t[i + 1, i], value=-1)
-        torch.addcmul(c[i + 1, :, None], ratios[i], x[i], value=-1, out=x[i + 1])
-    diagonal = pivots.reciprocal_()  # becomes the diagonal of the inverse
-    fit, norm = torch.zeros_like(x[0]), torch.zeros_like(x[0])
-    for i, line in reversed(list(enumerate(x))):
-        line *= diagonal[i]
+        ratios.append(below[i] / pivots[i])
+        pivots[i + 1].addcmul_(ratios[i], below[i], value=-1)
+        torch.addcmul(c[i + 1], ratios[i], lines[i], value=-1, out=lines[i + 1])
+    diagonal.reciprocal_()
+    fit, norm = torch.zeros_like(lines[0]), torch.zeros_like(lines[0])
+    for i, line in reversed(list(enumerate(lines))):
+        line.mul_(pivots[i])
         if i < n - 1:
-            line.addcmul_(ratios[i], x[i + 1], value=-1)
-            diagonal[i].addcmul_(ratios[i].square(), diagonal[i + 1])
-        fit.addcmul_(line, c[i, :, None])
+            line.addcmul_(ratios[i], lines[i + 1], value=-1)
+            pivots[i].addcmul_(ratios[i].square_(), pivots[i + 1])
+        fit.addcmul_(line, c[i])
         norm.addcmul_(line, line)
 
     def mix(weights: Tensor) -> Tensor:
-        mixed = torch.zeros_like(c)
-        for a, weight in enumerate(weights.permute(1, 2, 0).contiguous()):
-            mixed.addcmul_(x[:, :, a], weight)
-        for i, mirror in reversed(list(enumerate(mirrors))):
-            _reflect(mixed[i + 1 :], mirror)
+        mixed = torch.zeros_like(x[:, :, 0])
+        for solutions, weight in zip(x.unbind(2), weights.unbind(1), strict=True):
+            mixed.addcmul_(solutions, weight)
+        for i, v in reversed(list(enumerate(mirrors))):
+            rest = mixed[i + 1 :]
+            rest.addcmul_(v, (rest * v).sum(0), value=-1)
         return mixed.permute(2, 0, 1).contiguous()
 
-    return Path(fit.permute(2, 1, 0), norm.permute(2, 1, 0), diagonal.sum(0).T, mix)
+    return Path(fit, norm, diagonal.sum(0), mix)
 
 
 def _inverse_root(matrices: Tensor) -> Tensor:
@@ -106,18 +107,18 @@ def _inverse_root(matrices: Tensor) -> Tensor:
 
 
 def _eliminate(t: Tensor) -> Tensor:
-    """Clear t's first column below the subdiagonal with I - vvᵀ, in place, and return v."""
-    v = t[1:, 0].clone()
-    length = v.square().sum(0).sqrt().copysign(v[0])
-    v[0] += length
-    v *= (length * v[0]).clamp_min(1e-280).rsqrt()
-    t[1, 0] = -length
-    rest = t[1:, 1:]
-    p = (rest * v[:, None]).sum(0)
+    """Clear the first column of t = [G, c] below the subdiagonal with I - vvᵀ, in place.
+
+    Returns v as (n - 1, 1, rows). It takes the place of G's first row, past the diagonal.
+    """
+    n = len(t)
+    v, rest = t[0, 1:n], t[1:, 1:]
+    head, column = v[0], v[:, None]
+    length = (v * v).sum(0).sqrt_().copysign_(head)
+    v.mul_((head.add_(length) * length).clamp_min_(1e-280).rsqrt_())
+    torch.neg(length, out=t[1, 0])
+    products = (rest * column).sum(0)
+    p = products[: n - 1]
     p.addcmul_(v, (p * v).sum(0), value=-0.5)
-    rest.addcmul_(v[:, None], p, value=-1).addcmul_(p[:, None], v, value=-1)
-    return v
-
-
-def _reflect(c: Tensor, v: Tensor) -> None:
-    c.addcmul_(v[:, None], (c * v[:, None]).sum(0), value=-1)
+    rest.addcmul_(column, products, value=-1)[:, : n - 1].addcmul_(p[:, None], v, value=-1)
+    return column

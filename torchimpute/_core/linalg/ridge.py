@@ -45,20 +45,20 @@ def solve(problem: Problem) -> tuple[Tensor, Tensor]:
     """
     gram, right, total, alphas, count, dual, soft, inflation = problem
     path = resolve(gram, right, alphas)
-    alphas, count, total = alphas[..., None], count[:, None, None], total[:, None]
+    alphas, total = alphas.T.contiguous(), total.T.contiguous()[:, None]  # rows last, as in `path`
     if dual:
         rss = alphas.square() * path.norm
     else:
         rss = torch.maximum(total - path.fit - alphas * path.norm, LEAST_RESIDUAL * total)
-    unused = alphas * path.trace[..., None]  # df = n - unused
+    unused = alphas * path.trace  # df = n - unused
     if soft:
         free = (1 - inflation * (1 + gram.shape[1] - unused) / count).clamp_min(1e-3)
         weights = torch.softmax(-count / 2 * ((rss + TINY) / free.square()).log(), 1)
     else:
-        score = rss.sum(2, keepdim=True) / (count - gram.shape[1] + unused).square()
-        score = score * (1 + TILT * (torch.ones_like(score).cumsum(1) - 1))
-        weights = torch.zeros_like(score).scatter_(1, score.argmin(1, keepdim=True), 1.0)
-    return path.mix(weights), (weights * alphas.log()).sum(1).exp().expand(-1, right.shape[2])
+        turns = torch.arange(len(alphas), dtype=alphas.dtype, device=alphas.device)[:, None]
+        score = rss.sum(0) / (count - gram.shape[1] + unused).square() * (1 + TILT * turns)
+        weights = (turns == score.argmin(0)).to(score.dtype)[None]
+    return path.mix(weights), (weights * alphas.log()).sum(1).exp().T.expand(-1, right.shape[2])
 
 
 def ridge(
