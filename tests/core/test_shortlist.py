@@ -14,8 +14,8 @@ K = 9
 @pytest.fixture(params=["flat", "tree"])
 def layout(request, monkeypatch):
     """Small tables take the routes of large ones, on a card too."""
-    monkeypatch.setattr(neighbors, "SMALL_BATCH", 0)
-    monkeypatch.setattr(neighbors, "FEW_PAIRS", 0)
+    for least in "FEWEST_SCREENED", "SMALL_BATCH", "FEW_PAIRS":
+        monkeypatch.setattr(neighbors, least, 0)
     if request.param == "tree":
         monkeypatch.setattr(shortlist, "FEWEST_PRUNED", 0)
         monkeypatch.setattr(tree, "MOST_BRANCHES", 1.0)
@@ -72,7 +72,7 @@ def test_neighbours_are_the_oracles(layout, redone, device, kind, share):
         assert len(redone) > 20  # the cluster away from the centre
 
 
-@pytest.mark.parametrize("count", [36, 63, 64, 65, 1024, 8192, 8193, 9216])
+@pytest.mark.parametrize("count", [40, 127, 128, 129, 1024, 8192, 8193, 9216])
 @pytest.mark.parametrize("memory", [2**15, 2**24])
 def test_any_count_of_donors_and_little_memory(layout, count, memory):
     rng = np.random.default_rng(count)

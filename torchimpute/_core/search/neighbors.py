@@ -19,10 +19,12 @@ from torch import Tensor
 
 from ..linalg.ridge import ROUNDING
 from .screen import middle
+from .selection import INDEX, least_keys, make_keys
 from .shortlist import Shortlister
 
 SPARE_GROUPS = 2  # for minima that the product's rounding puts in the wrong order
 CACHED_PAIRS = 2**18  # a tile of distances that stays in a CPU's cache
+FEWEST_SCREENED = 1024  # donors; for fewer, one product in float64 is quicker
 SCARCEST = 0.25  # the least share of qualified donors that a first shortlist allows for
 RETRY = 4  # how many times longer a second shortlist is
 # A card waits for the host's word on a shortlist only in a batch with more than both of these.
@@ -41,8 +43,9 @@ class Search:
 
     def __init__(self, donors: Tensor, known: Tensor | None, k: int) -> None:
         self.donors, self.known, self.k = donors, known, k
-        self.longest = len(donors) // 3  # a longer shortlist would rule out too few to pay
-        self.shortlister = Shortlister(donors) if _length(k, 1.0) <= self.longest else None
+        self.longest = len(donors) // 4  # a longer shortlist would rule out too few to pay
+        pays = len(donors) >= FEWEST_SCREENED and _length(k, 1.0) <= self.longest
+        self.shortlister = Shortlister(donors) if pays else None
         self.sample = None if known is None else known[:: len(known) // 128 + 1].T.double()
 
     def __call__(self, z: Tensor, weights: Tensor, wanted: Tensor, memory: int) -> Tensor:
@@ -148,13 +151,13 @@ def rank(
 
 def least(distances: Tensor, index: Tensor, k: int) -> Tensor:
     """The `index` of each row's k least (float32 distance, index) pairs; -1 for an infinite one."""
-    keys = distances.float().view(torch.int32).long() << 32 | index
-    return indices(keys.topk(k, largest=False).values)
+    keys = make_keys(distances.float().view(torch.int32), index)
+    return indices(least_keys(keys, k, ordered=True))
 
 
 def indices(keys: Tensor) -> Tensor:
     """The indices in keys of the form distance << 32 | index; -1 for an infinite distance."""
-    return (keys & 0xFFFFFFFF).masked_fill_(keys >= INFINITE << 32, -1)
+    return (keys & INDEX).masked_fill_(keys >= INFINITE << 32, -1)
 
 
 def gather(table: Tensor, index: Tensor) -> Tensor:

@@ -1,10 +1,8 @@
 """Distances in float32, which are quick and within a known doubt of the true ones.
 
-About the donors' centre, d² = [w, -2wz] · [r², r] + Σwz². The first vector is a row's *factors*
-and the second a donor's *terms*. Their product is its *score*: d² less a constant of the row.
+About the donors' centre, d² = [w, -2wz, Σwz²] · [r², r, 1]. The first vector is a row's *factors*
+and the second a donor's *terms*. Their rounded product is the donor's *score*.
 """
-
-import math
 
 import torch
 from torch import Tensor
@@ -20,23 +18,36 @@ def middle(donors: Tensor) -> Tensor:
 
 
 def make_terms(donors: Tensor, centre: Tensor, places: int) -> Tensor:
-    """(2 · features, places), where the places past the donors hold points out of reach.
+    """(2 · features + 1, places), where the places past the donors hold points out of reach.
 
     A donor beyond REACH is drawn in, which can only lower its distance from a row within it.
     """
     (count, width), step = donors.shape, max(1, 2**18 // donors.shape[1])
-    terms = donors.new_full((2 * width, places), 2 * REACH, dtype=torch.float32)
-    for part, into in zip(donors.split(step), terms[width:, :count].split(step, 1), strict=True):
+    terms = donors.new_full((2 * width + 1, places), 2 * REACH, dtype=torch.float32)
+    points = points_in(terms)
+    for part, into in zip(donors.split(step), points[:, :count].split(step, 1), strict=True):
         into.copy_((part - centre).clamp_(-REACH, REACH).T)
-    torch.square(terms[width:], out=terms[:width])
+    torch.square(points, out=terms[:width])
+    terms[-1] = 1
     return terms
 
 
-def floor_under(distances: Tensor, z: Tensor, weights: Tensor) -> Tensor:
-    """The least true d² of a donor that was screened at `distances` or more; z is centred."""
-    # The terms' sizes sum to at most 5(Σwz² + d²). Each is rounded 4 times, and then added.
-    norms, doubt = (weights * z * z).sum(1), 5 * (2 * z.shape[1] + 8) * 2.0**-24
-    floor = (distances - doubt * norms) / (1 + doubt) - 1e-30
+def points_in(terms: Tensor) -> Tensor:
+    """The centred donors, r; (features, places)."""
+    return terms[len(terms) // 2 : -1]
+
+
+def make_factors(z: Tensor, weights: Tensor) -> Tensor:
+    """(rows, 2 · features + 1), for centred rows."""
+    weighted = weights * z
+    return torch.cat([weights, -2 * weighted, (weighted * z).sum(1, keepdim=True)], 1).float()
+
+
+def floor_under(scores: Tensor, z: Tensor, weights: Tensor) -> Tensor:
+    """The least true d² of a donor with such a score or more, for centred rows."""
+    # The products' sizes sum to at most 6(Σwz² + d²). Each is rounded 4 times, and then added.
+    norms, doubt = (weights * z * z).sum(1), 6 * (2 * z.shape[1] + 8) * 2.0**-24
+    floor = (scores - doubt * norms) / (1 + doubt) - 1e-30
     return floor.where((z * weights.sign()).abs().amax(1) <= REACH, -torch.inf)
 
 
@@ -75,17 +86,3 @@ def score_leaves(factors: Tensor, terms: Tensor, leaves: Tensor) -> Tensor:
         bags, pieces, mode="sum", per_sample_weights=repeated
     )
     return scores.view(len(leaves), -1)
-
-
-def lowest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`topk` of the least, in any order. The k least lie in the k groups with the least minima."""
-    count = scores.shape[1]
-    fan = math.gcd(count, 8 if count >= 64 * k else 4)
-    if fan == 1 or count < 6 * k:
-        return scores.topk(min(k, count), largest=False, sorted=False)
-    groups = scores.unflatten(1, (fan, -1))
-    _, chosen = lowest(groups.amin(1), k)
-    members = groups.gather(2, chosen[:, None].expand(-1, fan, -1))
-    values, which = members.flatten(1).topk(k, largest=False, sorted=False)
-    starts = torch.arange(0, count, count // fan, device=scores.device)
-    return values, (chosen[:, None] + starts[:, None]).flatten(1).gather(1, which)

@@ -9,7 +9,9 @@ from bisect import bisect
 import torch
 from torch import Tensor
 
-from .screen import LEAF, floor_under, lowest, make_terms, middle, score_all, score_leaves
+from . import screen
+from .screen import LEAF, score_all, score_leaves
+from .selection import lowest
 from .tree import FAN, Tree, kd_order
 
 FEWEST_PRUNED = 2**15  # donors; for fewer, a product with all of them is as quick as the tree
@@ -23,15 +25,15 @@ class Shortlister:
     """The donors, packed for the screen. Each has a place, and padding fills the last places."""
 
     def __init__(self, donors: Tensor) -> None:
-        count, width = donors.shape
+        count = len(donors)
         # Whole branches, which also let `lowest` form its groups, unless that is much padding.
         grain = FAN * LEAF if count >= min(2**13, FEWEST_PRUNED) else LEAF
         places = count + LEAF + -(count + LEAF) % grain  # the last leaf holds no donor
-        self.centre = middle(donors)
-        self.terms = make_terms(donors, self.centre, places)
+        self.centre = screen.middle(donors)
+        self.terms = screen.make_terms(donors, self.centre, places)
         self.order = self.tree = None
         if count >= FEWEST_PRUNED:
-            self.order = kd_order(self.terms[width:], count)
+            self.order = kd_order(screen.points_in(self.terms), count)
             for term in self.terms.split(8):  # a few at a time, to need no second copy
                 term.copy_(term.index_select(1, self.order))
             self.tree = Tree.of(self.terms)
@@ -41,21 +43,20 @@ class Shortlister:
     ) -> tuple[Tensor, Tensor]:
         """(rows, length) donors, some out of range, and a d² that no other donor is under."""
         z = z - self.centre
-        factors = torch.cat([weights, -2 * weights * z], 1).float()
-        norms = (weights * z * z).sum(1)
+        factors = screen.make_factors(z, weights)
         if self.tree is None or self.order is None:
             cutoffs, listed = self._scan_all(factors, length, memory)
         else:
             leaves, width = self.terms.shape[1] // LEAF, z.shape[1]
             row_bytes = leaves * (16 + width // 2) + _count_seeds(length) * self._leaf_bytes
             step = max(1, memory // 2 // row_bytes)
-            blocks = zip(factors.split(step), z.float().split(step), norms.split(step), strict=True)
+            blocks = zip(factors.split(step), z.float().split(step), strict=True)
             parts = [self._prune(self.tree, *block, length, memory // 2) for block in blocks]
             cutoffs, places, crowded = map(torch.cat, zip(*parts, strict=True))
             if len(rest := crowded.nonzero()[:, 0]):
                 cutoffs[rest], places[rest] = self._scan_all(factors[rest], length, memory)
             listed = self.order[places]
-        return listed, floor_under(cutoffs + norms, z, weights)
+        return listed, screen.floor_under(cutoffs, z, weights)
 
     def _scan_all(self, factors: Tensor, length: int, memory: int) -> tuple[Tensor, Tensor]:
         """A score that no unlisted donor is under, and the listed places."""
@@ -77,7 +78,7 @@ class Shortlister:
         return torch.cat(cutoffs), torch.cat(listed)
 
     def _prune(
-        self, tree: Tree, factors: Tensor, z: Tensor, norms: Tensor, length: int, memory: int
+        self, tree: Tree, factors: Tensor, z: Tensor, length: int, memory: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         """As `_scan_all`, and which rows are left for it because their boxes rule out too little.
 
@@ -88,7 +89,7 @@ class Shortlister:
         limits, places = self._scan_leaves(factors, seeds, length)
         room = min(memory, CPU_BYTES * torch.get_num_threads()) if z.is_cpu else memory
         weights, most = factors[:, : z.shape[1]], memory // self._leaf_bytes
-        leaves, counts = tree.leaves_within(z, weights, (limits + norms).float(), most, room)
+        leaves, counts = tree.leaves_within(z, weights, limits, most, room)
 
         # A block of rows is padded to its longest list of leaves, so like rows go together.
         firsts, empty = counts.cumsum(0) - counts, self.terms.shape[1] // LEAF - 1

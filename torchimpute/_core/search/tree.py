@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .screen import LEAF
+from .screen import LEAF, points_in
 
 FAN = 16  # leaves in a branch
 SAMPLE = 32  # donors that choose the feature on which a node is split
@@ -38,17 +38,16 @@ class Tree(NamedTuple):
 
     branch_boxes: Tensor  # (2, features, branches)
     leaf_boxes: Tensor  # (branches, 2, features, FAN)
-    mean_terms: Tensor  # (2 · features, leaves), which give a leaf's mean score
+    mean_terms: Tensor  # (terms, leaves), which give a leaf's mean score
 
     @staticmethod
     def of(terms: Tensor) -> "Tree":
         """From terms in k-d order, for a whole number of branches."""
-        leaves = terms.unflatten(1, (-1, FAN, LEAF))
-        low, high = leaves[len(terms) // 2 :].aminmax(dim=3)
+        low, high = points_in(terms).unflatten(1, (-1, FAN, LEAF)).aminmax(dim=3)
         return Tree(
             torch.stack([low.amin(2), high.amax(2)]),
             torch.stack([low, high]).permute(2, 0, 1, 3).contiguous(),
-            leaves.mean(3).flatten(1),
+            terms.unflatten(1, (-1, LEAF)).mean(2),
         )
 
     def leaves_within(
