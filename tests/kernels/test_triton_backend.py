@@ -4,15 +4,17 @@ import json
 import os
 import subprocess
 import sys
+import time
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from generators import walks
 from packaging.version import Version
 
-from torchimpute import impute
+from torchimpute import Imputer, _kernels, impute
 from torchimpute._core.backend import Backend
 from torchimpute._core.search import neighbors
 from torchimpute._kernels import cuda
@@ -23,11 +25,12 @@ triton = pytest.importorskip("triton")
 HERE, CPU = Path(__file__).parent, torch.device("cpu")
 KERNELS = {"_pack_donors", "_pack_rows", "_scan", "_select"}
 KERNELS |= {"_normal_equations", "_solve", "_vote", "_condition"}
-LEAST_SHARED = 99 * 1024  # for one program on sm_86 and sm_89; sm_80 has 163 KiB, sm_90 227
+LEAST_SHARED = 99 * 1024  # for one program on sm_86, sm_89 and sm_120; the others have more
 
 # Width, K, gaps and method: the benchmark's job, and the largest tiles of each kernel.
 JOBS = ["32,64,14,auto", "63,64,32,auto", "127,32,32,rlls"]
 MORE = ["31,64,31,auto", "7,255,7,auto"]
+CARDS = {80: JOBS, 90: JOBS + MORE} | dict.fromkeys((86, 89, 100, 120), JOBS[:1])
 
 
 def python(*arguments, interpret):
@@ -49,7 +52,7 @@ def test_the_kernels_pass_in_the_interpreter():
     assert "passed" in summary and "skipped" not in summary
 
 
-@pytest.mark.parametrize(("capability", "jobs"), [(80, JOBS), (90, JOBS + MORE)], ids=["80", "90"])
+@pytest.mark.parametrize(("capability", "jobs"), CARDS.items(), ids=map(str, CARDS))
 def test_the_kernels_compile(capability, jobs):
     output = python(HERE / "compile_kernels.py", capability, *jobs, interpret=False)
     built = [json.loads(line) for line in output.splitlines()]
@@ -75,13 +78,13 @@ def test_asking_for_triton_without_it_names_the_extra(monkeypatch):
 
 @pytest.fixture
 def choose(monkeypatch):
-    """What "auto" takes on a card whose kernels are the given stand-ins."""
+    """What "auto" takes on a card whose kernels are the given stand-ins, and otherwise sound."""
 
-    def among(**stand_ins):
-        monkeypatch.setattr(cuda, "_kernels", lambda: Backend("triton", stand_ins))
-        return cuda.backend(Options(), CPU).name
+    def among(backend="auto", **stand_ins):
+        monkeypatch.setattr(cuda, "_kernels", lambda: Backend("triton", cuda.PLAIN | stand_ins))
+        return cuda.backend(Options(backend=backend), CPU)
 
-    monkeypatch.setattr(cuda, "_suitable", lambda device: True)
+    monkeypatch.setattr(cuda, "suits_triton", lambda device: True)
     cuda._proven.cache_clear()
     with warnings.catch_warnings(action="error"):
         yield among
@@ -106,9 +109,13 @@ def biased_estimate(estimator, rows):
 
 
 def test_auto_takes_kernels_that_agree_and_checks_them_once(choose, monkeypatch):
-    assert choose() == "triton"
-    monkeypatch.delattr(cuda, "compare")
-    assert choose() == "triton"
+    assert choose().kernels.keys() == cuda.PLAIN.keys()
+    monkeypatch.delattr(cuda, "check")
+    assert choose().name == "triton"
+
+
+def test_every_kernel_has_a_twin_to_fall_back_on():
+    assert cuda._kernels().kernels.keys() == cuda.PLAIN.keys()
 
 
 @pytest.mark.parametrize(
@@ -117,25 +124,125 @@ def test_auto_takes_kernels_that_agree_and_checks_them_once(choose, monkeypatch)
         {"search": rounded_search},
         {"local_ridge": biased_estimate},
         {"condition": raising(OSError())},
+        {"solve": raising(OSError())},
     ],
-    ids=["search", "estimate", "compiler"],
+    ids=lambda fault: next(iter(fault)),
 )
-def test_auto_warns_once_of_kernels_that_fail(choose, fault):
-    with pytest.warns(RuntimeWarning, match="failed their check on cpu"):
-        assert choose(**fault) == "torch"
-    assert choose(**fault) == "torch"
+def test_auto_drops_only_the_kernel_that_fails_and_warns_once(choose, fault):
+    with pytest.warns(RuntimeWarning, match=f"for {next(iter(fault))} failed their check") as told:
+        assert choose(**fault).kernels.keys() == cuda.PLAIN.keys() - fault.keys()
+    assert len(told) == 1
+    assert choose(**fault).name == "triton"
 
 
-def test_a_full_card_does_not_condemn_the_kernels(choose):
-    assert choose(search=raising(torch.OutOfMemoryError())) == "torch"
-    assert choose() == "triton"
+def test_without_a_compiler_there_is_one_warning_for_all(choose):
+    with pytest.warns(RuntimeWarning, match=r"on cpu \(OSError: no cc\)") as told:
+        assert choose(**dict.fromkeys(cuda.PLAIN, raising(OSError("no cc")))).name == "torch"
+    assert len(told) == 1
+
+
+class Fickle:
+    """Kernels that pass the check and count their calls, until one of them is `broken`."""
+
+    def __init__(self):
+        self.broken, self.error, self.calls = None, OSError("out of registers"), []
+        self.kernels = {name: self.wrap(name, plain) for name, plain in cuda.PLAIN.items()}
+        self.kernels["search"] = self.wrap(
+            "packing", lambda *donors: self.wrap("search", neighbors.Search(*donors))
+        )
+
+    def wrap(self, name, plain):
+        def kernel(*arguments):
+            self.calls.append(name)
+            if name == self.broken:
+                raise self.error
+            return plain(*arguments)
+
+        return kernel
+
+
+@pytest.fixture
+def fickle(choose, monkeypatch):
+    """A `Fickle` back end, which every call then takes."""
+
+    def install(backend="auto"):
+        stand_ins = Fickle()
+        chosen = choose(backend, **stand_ins.kernels)
+        monkeypatch.setattr(_kernels, "choose", lambda *arguments: chosen)
+        stand_ins.calls.clear()
+        return stand_ins
+
+    return install
+
+
+@pytest.mark.parametrize("name", ["packing", *cuda.PLAIN])
+def test_a_kernel_that_fails_later_falls_back_alone_with_one_warning(fickle, name):
+    x = walks(80, 5)
+    expected, kernels = impute(x, backend="torch"), fickle()
+    kernels.broken = name
+    with pytest.warns(RuntimeWarning, match="could not run on cpu.*out of registers") as told:
+        torch.testing.assert_close(impute(x), expected)
+    assert len(told) == kernels.calls.count(name) == 1
+    kernels.calls.clear()
+    impute(x)
+    idle = {"packing", "search"} if name in ("packing", "search") else {name}
+    assert set(kernels.calls) == {"packing", *cuda.PLAIN} - idle
+
+
+def test_a_kernel_that_was_asked_for_by_name_raises(fickle):
+    fickle("triton").broken = "solve"
+    with pytest.raises(OSError, match="out of registers"):
+        impute(walks(80, 5))
+
+
+def test_a_full_card_does_not_condemn_the_kernels(choose, fickle):
+    assert choose(search=raising(torch.OutOfMemoryError())).name == "torch"
+    kernels = fickle()
+    kernels.broken, kernels.error = "packing", torch.OutOfMemoryError()
+    with pytest.raises(torch.OutOfMemoryError):
+        impute(walks(80, 5))
+    kernels.broken = None
+    impute(walks(80, 5))
+    assert "search" in kernels.calls
+
+
+def test_a_layer_packs_its_donors_once(fickle):
+    x, kernels = walks(80, 5), fickle()
+    layer = Imputer().fit(x)
+    kernels.calls.clear()
+    for batch in x.split(20):
+        layer(batch.clone().requires_grad_()).sum().backward()
+        layer.explain(batch)
+        layer.sample(batch, 2)
+    assert kernels.calls.count("packing") <= 1 < kernels.calls.count("search")
 
 
 def test_auto_is_quiet_without_triton(choose, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    assert choose() == "torch"
+    assert choose().name == "torch"
+
+
+def test_slow_compiling_is_announced_once_and_during_the_wait(monkeypatch, capsys):
+    from torchimpute._kernels.triton import tiles, waiting
+
+    class Kernel:
+        __name__ = "kernel"
+
+        def __getitem__(self, grid):
+            return lambda table, seconds, **settings: time.sleep(seconds) or heard.append(told())
+
+    def told():
+        return capsys.readouterr().err.count("compiling the GPU kernels")
+
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(waiting, "PATIENCE", 1.0)
+    monkeypatch.setattr(tiles, "announced", waiting.Waiting())
+    heard = []
+    for width, seconds in (1, 0.3), (1, 1.1), (2, 0.95), (3, 0.1):  # the second is only slow to run
+        tiles.launch(Kernel(), 1, torch.empty(1), seconds, WIDTH=width)
+    assert heard == [0, 0, 1, 0]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 def test_auto_takes_the_kernels_on_a_real_card():
-    assert cuda.backend(Options(), torch.device("cuda", 0)).name == "triton"
+    assert cuda.backend(Options(), torch.device("cuda", 0)).kernels.keys() == cuda.PLAIN.keys()

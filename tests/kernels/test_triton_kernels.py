@@ -18,7 +18,6 @@ from torchimpute._core.estimators.local_ridge import LocalRidge
 from torchimpute._core.linalg import ridge
 from torchimpute._core.search import neighbors
 from torchimpute._kernels import cuda
-from torchimpute._options import Options
 
 DEVICE = torch.device("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda")
 if DEVICE.type == "cuda" and not torch.cuda.is_available():
@@ -247,10 +246,11 @@ def test_a_whole_call_fits_and_fills_as_torch_does():
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
-def test_one_row_for_each_program_as_on_a_gpu(without, monkeypatch):
+@pytest.mark.parametrize("k", [9, 40])  # past 32, the vote's products are transposed
+def test_one_row_for_each_program_as_on_a_gpu(without, monkeypatch, k):
     monkeypatch.setattr(triton_tiles, "ROWS", 1)
     reference = curved(2, 60, 5, 0.3)
-    _, expected, found = learnt_and_filled(reference[:3], reference, without, ALL, n_neighbors=9)
+    _, expected, found = learnt_and_filled(reference[:3], reference, without, ALL, n_neighbors=k)
     torch.testing.assert_close(found, expected, equal_nan=True)
 
 
@@ -273,4 +273,4 @@ def test_gradients_are_those_of_torch(tmp_path):
 
 
 def test_the_first_use_comparison_passes():
-    cuda.compare(cuda.backend(Options(backend="triton"), DEVICE), DEVICE)
+    assert cuda.check(DEVICE) == {}

@@ -5,6 +5,8 @@ neighbours' vote. Both gather the neighbourhood for themselves, so it is never w
 a tile leave all but the solve to torch.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -33,7 +35,7 @@ def predict(estimator: LocalRidge, rows: Rows) -> Prediction:
     # Triton 3.6 cannot compile a float64 product whose operands depend on a narrower load.
     tables = z, rows.observed.long(), rows.weights, rows.neighbors, reference.donors
     near = [*(table.contiguous() for table in tables), count, k, n_gaps]
-    tile: dict[str, float]
+    tile: dict[str, Any]
     tile = {"WIDTH": width, "SIDE": padded(width), "K": padded(k), "GAPS": padded(n_gaps)}
     tile |= {"MARGIN": estimator.margin, "num_warps": 4 if width <= 16 else 8}
     shapes = (width, width), (width, n_gaps), (n_gaps,), (penalties,), ()
@@ -48,9 +50,10 @@ def predict(estimator: LocalRidge, rows: Rows) -> Prediction:
         None if table is None else table.contiguous()
         for table in (reference.known, reference.relevance)
     )
+    solved = (each.contiguous() for each in rows.backend.twin("solve", ridge.solve)(problem))
     table = z.new_zeros(count, 5, width)
     launch(
-        _vote, count, *near, *solver.solve(problem), known, relevance, table,
+        _vote, count, *near, *solved, known, relevance, table,
         SHARPNESS=estimator.sharpness, DOUBT=estimator.doubt, **tile,
     )  # fmt: skip
     return unpack(table)
@@ -61,7 +64,10 @@ def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """a @ b for each row. Triton would spread a batch's rows, not one product, over the warps."""
     if a.shape[0] == 1:
         left, right = a.reshape(a.shape[1], a.shape[2]), b.reshape(b.shape[1], b.shape[2])
-        product = tl.dot(left, right, out_dtype=tl.float64)[None, :, :]
+        if a.shape[1] < 64:
+            product = tl.dot(left, right, out_dtype=tl.float64)[None, :, :]
+        else:  # for sm_100, Triton 3.6 and 3.7 would choose tensor cores that have no float64
+            product = tl.dot(right.T, left.T, out_dtype=tl.float64).T[None, :, :]
     else:
         product = tl.dot(a, b, out_dtype=tl.float64)
     return product

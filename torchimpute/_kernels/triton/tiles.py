@@ -10,6 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
+from .waiting import announced
+
 # The rows for each program of a kernel that treats rows one by one. The interpreter pays for
 # every operation, whatever its size, so it takes many at once.
 ROWS = 64 if triton.knobs.runtime.interpret else 1
@@ -19,7 +21,8 @@ def launch(kernel: Any, rows: int, *arguments: Any, across: int = 1, **settings:
     """Run `across` programs for every ROWS of the `rows`."""
     settings = {"ROWS": ROWS, "enable_fp_fusion": True, "maxnreg": 255} | settings
     device = arguments[0].device  # Triton launches on the current one, wherever the tensors are
-    with torch.cuda.device(device if device.type == "cuda" else -1):
+    variant = kernel.__name__, device, *settings.values(), *(each is None for each in arguments)
+    with torch.cuda.device(device if device.type == "cuda" else -1), announced(variant):
         kernel[-(-rows // settings["ROWS"]), across](*arguments, **settings)
 
 

@@ -1,0 +1,82 @@
+"""The choice of the fastest device, on mocked cards."""
+
+import importlib.util
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from torchimpute._options import Options
+from torchimpute._runtime.devices import fastest
+
+# Compute capability and multiprocessors.
+CARDS = {
+    "T4": (7, 5, 40),
+    "V100": (7, 0, 80),
+    "A100": (8, 0, 108),
+    "L4": (8, 9, 58),
+    "4090": (8, 9, 128),
+    "H100": (9, 0, 132),
+    "MI250": (9, 0, 104),
+}
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """The name of the device that is chosen, on a machine with these cards."""
+
+    def on(*names, threads=8, lacking=(), backend="auto"):
+        def properties(device):
+            major, minor, count = CARDS[names[device.index]]
+            return SimpleNamespace(major=major, minor=minor, multi_processor_count=count)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_available", lambda: bool(names))
+            patch.setattr(torch.cuda, "device_count", lambda: len(names))
+            patch.setattr(torch.cuda, "get_device_properties", properties)
+            patch.setattr(torch.cuda, "get_device_capability", lambda d: CARDS[names[d.index]][:2])
+            patch.setattr(torch.version, "hip", "7.0" if "MI250" in names else None)
+            patch.setattr(torch, "get_num_threads", lambda: threads)
+            patch.setattr(importlib.util, "find_spec", lambda n: None if n in lacking else n)
+            patch.setattr(shutil, "which", lambda name: None if "compiler" in lacking else name)
+            patch.delenv("CC", raising=False)
+            device = fastest(Options(backend=backend))
+        return "cpu" if device.type == "cpu" else names[device.index]
+
+    return on
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch", "numba", "triton"])
+def test_without_a_card(choose, backend):
+    assert choose(backend=backend) == "cpu"
+
+
+@pytest.mark.parametrize("threads", [1, 2, 64])
+def test_a_t4_loses_to_the_cpu_kernels(choose, threads):
+    assert choose("T4", threads=threads) == "cpu"
+
+
+def test_a_t4_beats_plain_torch_on_a_few_cores(choose):
+    assert choose("T4", lacking=["numba"]) == choose("T4", backend="torch") == "T4"
+
+
+@pytest.mark.parametrize("card", ["V100", "A100", "H100", "MI250"])
+def test_fast_float64_wins_even_without_triton(choose, card):
+    assert choose(card, lacking=["triton"]) == card
+
+
+@pytest.mark.parametrize("card", ["L4", "4090"])
+def test_slow_float64_wins_only_with_triton(choose, card):
+    assert choose(card) == card
+    assert choose(card, lacking=["triton"]) == choose(card, lacking=["compiler"]) == "cpu"
+
+
+def test_the_best_of_several_cards(choose):
+    assert choose("T4", "H100", "4090") == "H100"
+    assert choose("A100", "V100") == "A100"
+
+
+def test_a_named_back_end_gets_a_device_that_runs_it(choose):
+    assert choose("H100", backend="numba") == "cpu"
+    assert choose("V100", "L4", backend="triton", threads=256) == "L4"
