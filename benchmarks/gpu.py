@@ -42,8 +42,8 @@ class Job(NamedTuple):
 
 JOBS = {
     "rlls": Job("rlls", 100_000, 1_000_000, False, "0.5 s, and 5x the baseline"),
-    "layer": Job("auto", 1024, 50_000, True, "2 ms"),
-    "default": Job("auto", None, 1_000_000, False, "10 s"),
+    "layer": Job("auto", 256, 50_000, True, "2 ms"),
+    "default": Job("auto", None, 1_000_000, False, "10 s, and the aim is 3 s"),
 }
 SECONDS = {"triton": 115, "torch": 80, "baseline": 50, "KNNImputer": 40}  # until it is stopped
 SHARES = 0.01, 0.03, 0.1, 0.3, 1.0  # of the rows on both sides, so each has ten times the pairs

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torchimpute import Imputer, _kernels, impute
 from torchimpute._core.backend import Backend
 from torchimpute._core.linalg import resolvent
+from torchimpute._core.search import neighbors, shortlist, tree
 from torchimpute._kernels import cuda
 from torchimpute._model import fill, fit
 from torchimpute._options import Options
@@ -19,6 +20,10 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA d
 META = torch.device("meta")  # stands in for CUDA, which a CPU build of torch cannot fake
 # On CUDA, each of these waits for the host or visits a batch's matrices one at a time.
 SLOW = "svd", "eig", "_qr", "lstsq", "pinv", "check_errors", "cholesky_solve", "cholesky_inverse"
+
+# These raise on CUDA under `torch.use_deterministic_algorithms(True)`, in some torch from 2.11 on.
+RAISING = {"histc", "put", "put_", "kthvalue", "median.dim", "nanmedian.dim"}
+READS = "_local_scalar_dense", "nonzero", "masked_select", "unique"
 
 
 class Calls(TorchDispatchMode):
@@ -92,6 +97,33 @@ def test_the_chunk_loop_stays_on_the_device(faked, columns, options):
     assert ("_scan" in dict(made)) == (faked.backend == "triton")
 
 
+@pytest.mark.parametrize("count", [50_000, 1_000_000])
+def test_a_layers_batch_never_asks_the_host_however_many_the_donors(count):
+    with FakeTensorMode():
+        donors = torch.empty(count, 8, dtype=torch.float64, device=META)
+        search, z = neighbors.Search(donors, donors > 0, 65), donors[:1024]
+        assert search(z, z, z > 0, 2**32).shape == (1024, 65)
+
+
+def test_a_large_batch_is_screened_in_float32_with_few_reads(monkeypatch):
+    """Real tensors take a card's route. One that was made without a device would be on META."""
+    table = walks(40_000, 4, 0).double()
+    wanted = torch.arange(4) == torch.arange(2000)[:, None] % 4
+    rows = table[:2000] * ~wanted, (~wanted).double(), wanted
+    expected = neighbors.Search(table, table > -9, 10)(*rows, 2**30)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(tree, "MOST_LEAVES", 0.05)  # so that some rows go each way
+    with META:
+        search = neighbors.Search(table, table > -9, 10)
+        with Calls() as calls:
+            assert torch.equal(search(*rows, 2**32), expected)
+    products = [tensors[1] for name, tensors in calls.made if name.startswith("aten.mm.")]
+    assert {terms.dtype for terms in products if terms.numel() > 1000} == {torch.float32}
+    assert any("embedding_bag" in name for name, _ in calls.made)
+    assert sum(any(read in name for read in READS) for name, _ in calls.made) <= 10
+    assert len(calls.made) < 1000
+
+
 def test_a_batch_large_enough_to_tridiagonalize_stays_on_the_device():
     with FakeTensorMode():
         gram, right = torch.empty(9, 5, 5, device=META), torch.empty(9, 5, 2, device=META)
@@ -117,6 +149,42 @@ def test_fitting_calls_no_slow_solver(device):
         Imputer(backend="torch").fit(walks(20, 6).to(device))
     assert any("cholesky_ex" in name for name, _ in calls.made)
     assert not [name for name, _ in calls.made if any(slow in name for slow in SLOW)]
+
+
+def nondeterministic(name, tensors):
+    _, operation, overload = name.split(".")
+    if operation in ("cumsum", "cumsum_"):
+        return tensors[0].is_floating_point()
+    if operation == "bincount":
+        return len(tensors) > 1  # it has weights
+    return bool({operation, f"{operation}.{overload}"} & RAISING)
+
+
+@pytest.mark.parametrize("method", ["auto", "rlls", "lls", "knn"])
+@pytest.mark.parametrize("call", ["fit", "forward", "backward", "explain", "sample"])
+def test_deterministic_mode_has_nothing_to_refuse(monkeypatch, device, method, call):
+    monkeypatch.setattr(neighbors, "FEWEST_SCREENED", 0)
+    monkeypatch.setattr(shortlist, "FEWEST_PRUNED", 0)
+    x = walks(260, 5, 0.05).to(device)
+    x[:, 0] = x[:, 0].sign().where(~x[:, 0].isnan(), torch.nan)
+    layer = Imputer(method=method, categorical=[0], n_neighbors=8, backend="torch").fit(x)
+    work = {
+        "backward": lambda x: layer(x.requires_grad_()).sum().backward(),
+        "sample": lambda x: layer.sample(x, 2),
+    }.get(call) or getattr(layer, call)
+    torch.use_deterministic_algorithms(True)  # which also fills new tensors with NaN
+    try:
+        with Calls() as calls:
+            work(x)
+        assert layer(x).isfinite().all()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not {name for name, tensors in calls.made if nondeterministic(name, tensors)}
+
+
+def test_the_operators_are_kept_out_of_cuda_graphs():
+    for operator in torch.ops.torchimpute.fill, torch.ops.torchimpute.pull_back:
+        assert torch.Tag.cudagraph_unsafe in operator.default.tags
 
 
 def test_batches_respect_the_solvers_limit(device):
@@ -152,9 +220,9 @@ def test_the_callers_precision_changes_nothing_and_is_kept(route, backends, meth
     assert [backend.fp32_precision for backend in backends] == before
 
 
-def test_every_product_on_a_gpu_is_float64(faked):
-    """That is what leaves TF32 and autocast nothing to act on."""
-    made = faked(walks(60, 5), {}, rows=40)
+def test_every_product_in_a_small_batch_on_a_gpu_is_float64(faked):
+    """That leaves TF32 and autocast nothing to act on. `test_shortlist.py` has a large batch."""
+    made = faked(walks(1100, 5), {}, rows=40)
     products = [tensors for name, tensors in made if "mm." in name or "linalg" in name]
     assert {tensor.dtype for tensors in products for tensor in tensors} == {torch.float64}
 
@@ -162,7 +230,7 @@ def test_every_product_on_a_gpu_is_float64(faked):
 @needs_cuda
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("method", ["auto", "rlls", "lls", "knn"])
-def test_a_chunk_never_waits_for_the_host(backend, method):
+def test_a_small_chunk_never_waits_for_the_host(backend, method):
     x, options = walks(3000, 40, 0.05).cuda(), Options(method=method, backend=backend)
     chosen = _kernels.choose(options, x.device, 1)
     filler = fill.Filler.prepare(fit.fit(x, (), options, chosen, std=False)[0], options, chosen)
