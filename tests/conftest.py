@@ -4,7 +4,15 @@ import pytest
 import torch
 from shell import shell  # noqa: F401
 
+from torchimpute._kernels import cpu
+
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernels():
+    """Compiled ahead, so that backend="auto" means the same throughout the run."""
+    cpu.compile_kernels()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])

@@ -188,7 +188,7 @@ import sys, torch
 before = set(sys.modules)
 import torchimpute
 x = torch.tensor([[1, 2], [2, torch.nan], [3, 6]], requires_grad=True)
-torchimpute.impute(x).sum().backward()
+torchimpute.impute(x, backend="torch").sum().backward()
 heavy = "sklearn pandas polars pyarrow narwhals numba triton matplotlib scipy.stats torch._dynamo"
 assert not (loaded := set(heavy.split()) & set(sys.modules) - before), loaded
 assert torchimpute.sklearn.LLSImputer

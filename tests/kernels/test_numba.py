@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from itertools import product
 
 import numba
 import numpy as np
@@ -18,6 +19,7 @@ from generators import curved
 from torchimpute import Imputer, _kernels, impute
 from torchimpute._core.search import neighbors
 from torchimpute._kernels.numba import launch as numba_launch
+from torchimpute._kernels.numba import local as numba_local
 from torchimpute._kernels.numba import ridge as numba_ridge
 from torchimpute._kernels.numba import search as numba_search
 from torchimpute._kernels.numba import tree as numba_tree
@@ -189,22 +191,18 @@ def test_the_thread_count_changes_no_result(threads):
     np.testing.assert_allclose(*results, atol=1e-9)
 
 
-def test_auto_takes_numba_for_all_but_small_jobs():
-    cpu = torch.device("cpu")
-    assert _kernels.choose(Options(), cpu, 500 * 10).name == "torch"
-    assert _kernels.choose(Options(), cpu, 20_000 * 16).name == "numba"
+def test_auto_takes_the_compiled_kernels_for_any_job():
+    assert _kernels.choose(Options(), torch.device("cpu"), 1).name == "numba"
     with pytest.raises(ValueError, match="runs on the CPU"):
         _kernels.choose(Options(backend="numba"), torch.device("cuda"), 1)
 
 
-def test_a_small_job_never_loads_numba():
-    program = """if True:
-        import sys, torch, torchimpute
-        x = torch.randn(500, 10)
-        torchimpute.impute(x.where(x < 1, torch.nan))
-        print("numba" in sys.modules)
-    """
-    assert python(program) == "False"
+def test_no_job_needs_a_kernel_that_was_not_compiled_ahead():
+    for dtype, columns, method in product((np.float32, float), (1, 3), ("auto", "rlls", "knn")):
+        x = np.asfortranarray(curved(0, 70, columns, 0.1, dtype))
+        Imputer(method=method, alpha=1).fit(x).sample(x[:1] * np.nan, 1)
+    for kernel in numba_search._search, numba_tree._pack, numba_local._estimate:
+        assert len(kernel.signatures) == 1
 
 
 def test_without_numba_auto_goes_on_and_the_named_back_end_names_its_extra():
@@ -220,30 +218,6 @@ def test_without_numba_auto_goes_on_and_the_named_back_end_names_its_extra():
             print(error)
     """
     assert '"fast" extra' in python(program)
-
-
-CONDITION = """if True:
-    import torch
-    from torchimpute._kernels.numba.gaussian import _condition, condition
-    z, observed = torch.zeros(1, 2).double(), torch.tensor([[True, False]])
-    filled, _ = condition(z, observed, torch.ones(2).double(), torch.eye(2).double(), 1, False)
-    print(filled.tolist(), sum(_condition.stats.cache_hits.values()))
-"""
-
-
-def test_compiled_kernels_are_kept_on_disk(tmp_path):
-    runs = [python(CONDITION, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
-    assert runs == ["[[0.0, 1.0]] 0", "[[0.0, 1.0]] 1"]
-
-
-def test_kernels_run_where_no_cache_can_be_written():
-    read_only = """if True:
-        from numba.core import caching
-        def refuse(self):
-            raise PermissionError
-        caching._CacheLocator.ensure_cache_path = refuse
-    \n"""
-    assert python(read_only + CONDITION) == "[[0.0, 1.0]] 0"
 
 
 @x86

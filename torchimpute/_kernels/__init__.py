@@ -7,13 +7,13 @@ from .._options import Options
 from . import cpu, cuda
 
 
-def choose(options: Options, device: torch.device, cells: int) -> Backend:
-    """The back end for one call on `device`, whose reference or rows hold at most `cells` cells.
+def choose(options: Options, device: torch.device, pairs: int = 0) -> Backend:
+    """The back end for one call on `device`, which compares about `pairs` pairs of rows.
 
     A back end that was asked for by name raises if it cannot run. "auto" falls back on torch.
     """
     if options.backend == "numba" or (options.backend == "auto" and device.type == "cpu"):
-        return cpu.backend(options, device, cells)
+        return cpu.backend(options, device, pairs)
     if options.backend == "triton" or (options.backend == "auto" and device.type == "cuda"):
         return cuda.backend(options, device)
     return Backend()

@@ -1,44 +1,110 @@
-"""When the Numba kernels run."""
+"""When the Numba kernels run, and how they come to be compiled without anyone waiting."""
 
+import importlib.util
+import os
+import subprocess
+import sys
+import threading
+import warnings
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import torch
 
 from .._core.backend import Backend
 from .._extras import require
 from .._options import Options
+from . import store
 
-SMALL = 20_000  # cells; torch is done with such a job before Numba has loaded, let alone compiled
+LONG_JOB = 2**38  # pairs of rows: torch would take longer over them than the compiler does
+
+# It takes the lock before importing torch, so that many workers starting at once cost little.
+ASIDE = """
+import filelock, sys
+with filelock.FileLock(sys.argv[1], timeout=0):
+    from torchimpute._kernels import cpu
+    cpu.compile_kernels()
+"""
 
 
-def backend(options: Options, device: torch.device, cells: int) -> Backend:
+def backend(options: Options, device: torch.device, pairs: int) -> Backend:
+    """Under "auto", torch does the work for as long as the kernels are being compiled aside."""
     if device.type != "cpu":
         raise ValueError(
             f'backend="numba" runs on the CPU and this work is on {device}; pass device="cpu", '
             'or use backend="auto"'
         )
     if options.backend == "numba":
-        require("numba", "fast")
-    elif cells <= SMALL or not _installed():
+        return compile_kernels()
+    if not _installed():
         return Backend()
-    from .numba import gaussian, local, search
+    if _compiled or store.has(store.READY) or (pairs >= LONG_JOB and not store.has(store.FAILED)):
+        with suppress(ImportError):  # such as a Numba that is too old for this NumPy
+            return compile_kernels()
+    _compile_aside()
+    return Backend()
 
-    return Backend(
-        "numba",
-        {
-            "search": search.Search,
-            "condition": gaussian.condition,
-            "slopes": local.slopes,
-            **dict.fromkeys(("local_ridge", "rlls", "knn"), local.predict),
-        },
-        fused=True,
-    )
+
+_compiled: list[Backend] = []  # the kernels, once this process has them
+
+
+def compile_kernels() -> Backend:
+    """The kernels, every one of them loaded from the store or compiled into it."""
+    if _compiled:
+        return _compiled[0]
+    require("numba", "fast")
+    try:
+        from .numba import kernels
+
+        found = kernels.load()
+    except Exception:
+        _leave(store.FAILED)
+        raise
+    _leave(store.READY)
+    _compiled.append(found)
+    return found
+
+
+def _leave(name: str) -> None:
+    if folder := store.folder():
+        with suppress(OSError):
+            (folder / name).touch()
 
 
 @cache
 def _installed() -> bool:
-    try:
-        require("numba", "fast")
-    except ImportError:
-        return False
-    return True
+    return importlib.util.find_spec("numba") is not None
+
+
+@cache
+def _compile_aside() -> None:
+    """Start a process that takes only idle time, and goes on when this one has ended."""
+    folder = store.folder()
+    if store.has(store.FAILED):
+        warnings.warn(
+            "the CPU kernels could not be compiled, so the slower torch path runs; "
+            '`python -m torchimpute compile` shows why, and backend="torch" does not try',
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    elif folder and sys.executable and not getattr(sys, "frozen", False):
+        with suppress(OSError):
+            _start([sys.executable, "-P", "-c", ASIDE, str(folder / store.LOCK)], folder)
+
+
+def _start(command: list[str], folder: Path) -> None:
+    paths = os.pathsep.join(map(os.path.abspath, sys.path))
+    settings = {"PYTHONPATH": paths, "NUMBA_CACHE_DIR": str(folder.parent), "OMP_NUM_THREADS": "1"}
+    process = subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | settings,
+        process_group=0 if os.name == "posix" else None,  # out of the reach of Ctrl-C
+        creationflags=getattr(subprocess, "IDLE_PRIORITY_CLASS", 0),
+    )
+    threading.Thread(target=process.wait, daemon=True).start()
+    if os.name == "posix":
+        os.setpriority(os.PRIO_PROCESS, process.pid, 19)

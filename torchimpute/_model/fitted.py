@@ -43,8 +43,7 @@ class Fitted:
         """Check x, and choose the device and the back end for it. Each pair is prepared once."""
         refuse_infinity(x)
         device = x.device if x.is_cuda and self.options.device is None else self.model.device
-        cells = max(x.numel(), self.model.reference.donors.numel())
-        backend = _kernels.choose(self.options, device, cells)
+        backend = _kernels.choose(self.options, device, _pairs(x, len(self.model.reference.donors)))
         if (key := (device, backend.name)) not in self._fillers:
             with torch.inference_mode(False), torch.no_grad():
                 model = self.model if device == self.model.device else self.model.to(device)
@@ -52,9 +51,13 @@ class Fitted:
         return self._fillers[key]._replace(backend=backend)
 
     def to(self, device: torch.device) -> "Fitted":
-        if device == self.model.device:
-            return self
-        return Fitted(self.model.to(device), self.columns, self.options)
+        """The model on `device`. A card's search is prepared now, so that no batch pays for it."""
+        moved = self
+        if device != self.model.device:
+            moved = Fitted(self.model.to(device), self.columns, self.options)
+        if device.type == "cuda":
+            moved.filler(moved.model.reference.donors[:0])
+        return moved
 
 
 @torch.inference_mode(False)  # its tensors could never take part in a backward pass
@@ -65,7 +68,9 @@ def learn(
 ) -> tuple[Fitted, list[Finding]]:
     """Fit on the options' device, else on the table's GPU, else on `home`."""
     x = table.x.to(available(options.device) or (table.x.device if table.x.is_cuda else home))
-    backend = _kernels.choose(options, x.device, x.numel())
+    backend = _kernels.choose(
+        options, x.device, _pairs(x, min(len(x), options.max_reference or len(x)))
+    )
     try:
         model, noticed = fit(x, table.categorical, table.options, backend, std=std)
     except TooManyCategories as error:
@@ -75,3 +80,9 @@ def learn(
         rows = table.numbers.to(x.device)[model.reference.rows]
         model = model.replace(reference=model.reference.replace(rows=rows))
     return Fitted(model, table.columns, options), noticed
+
+
+def _pairs(x: Tensor, donors: int) -> int:
+    """The size of a search: x's incomplete rows, judged by a sample, times the donors."""
+    step = len(x) // 1024
+    return donors * (step * int(x[::step].isnan().any(1).sum()) if step > 1 else len(x))

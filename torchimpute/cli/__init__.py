@@ -4,10 +4,12 @@ import io
 import os
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from typing import NoReturn
 
 from .._extras import require
+from .._kernels import cpu, store
 from .arguments import parse
 
 FAILURES = (ImportError, MemoryError, OSError, RuntimeError, TypeError, ValueError)
@@ -20,11 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = parse(argv)
     previous = signal.signal(signal.SIGTERM, _terminate)
     try:
-        for module in ("narwhals", "pyarrow", "tqdm"):
-            require(module, "cli")
-        from . import commands
-
-        commands.run(flags)
+        _compile() if flags.command == "compile" else _run(flags)
     except BrokenPipeError:  # as in `| head`; Python would complain again when it flushes
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -37,6 +35,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         signal.signal(signal.SIGTERM, previous)
     return 0
+
+
+def _run(flags: Namespace) -> None:
+    for module in ("narwhals", "pyarrow", "tqdm"):
+        require(module, "cli")
+    from . import commands
+
+    commands.run(flags)
+
+
+def _compile() -> None:
+    cpu.compile_kernels()
+    if not store.has(store.READY):
+        raise OSError(
+            "the kernels cannot be kept; set NUMBA_CACHE_DIR to a folder that is writable"
+        )
+    print(f"The CPU kernels are in {store.folder()}.", file=sys.stderr)
 
 
 def _terminate(number: int, frame: object) -> NoReturn:

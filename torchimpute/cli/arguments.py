@@ -36,6 +36,8 @@ class Parser(ArgumentParser):
 def parse(argv: Sequence[str] | None) -> Namespace:
     """The flags. Those of the library that were given are gathered in `options`."""
     flags = _parser().parse_args(argv)
+    if flags.command == "compile":
+        return flags
     given = vars(flags)
     flags.options = {f.name: given.pop(f.name) for f in fields(Options) if f.name in given}
     flags.progress = flags.options.setdefault("progress", sys.stderr.isatty())
@@ -87,6 +89,9 @@ def _parser() -> Parser:
     add("--seed", type=int, default=0, help="picks the hidden cells (0)")
     add("--json", action="store_true", help="print JSON rather than a table")
     add("--plot", metavar="FILE", help="draw the gaps and the fills as PNG, SVG or PDF")
+
+    purpose = "Compile the CPU kernels now, as for a container image."
+    commands.add_parser("compile", help=purpose, description=purpose)
     return parser
 
 

@@ -7,7 +7,6 @@ aborts when two threads call it or hangs in a forked process.
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -16,15 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .caching import KernelCache
+
 TASK_WORK = 2**21  # multiply-adds; about what it costs to hand a task to another thread
 MOST_THREADS = 1024  # they start when they are first needed
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """An entry point. It is cached on disk, if any of Numba's cache folders can be written."""
+    """An entry point. It is kept on disk."""
     compiled = numba.njit(function, nogil=True, error_model="numpy")
-    with suppress(RuntimeError):
-        compiled.enable_caching()
+    compiled._cache = KernelCache(function)
     return compiled
 
 
