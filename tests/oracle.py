@@ -3,6 +3,8 @@
 Tables have NaN at their gaps. Sorts are full sorts and hat matrices are written out.
 """
 
+import json
+
 import numpy as np
 
 
@@ -96,7 +98,10 @@ def learnt(imputer):
     state = {key: tensor.cpu().numpy() for key, tensor in imputer.state_dict().items()}
     named = {key.rpartition(".")[2]: array for key, array in state.items()}
     absent = dict.fromkeys(("known", "relevance", "precision"), np.zeros(0))
-    return absent | named | {"blend": state["blend.weights"]}
+    reach = json.loads(state["header"].tobytes())["model"]["calibration"]["reach"]
+    mean = state.get("estimators.gaussian.mean", state["reference.mean"])
+    own = {"blend": state["blend.weights"], "average": state["reference.mean"], "mean": mean}
+    return absent | named | own | {"reach": reach}
 
 
 def default(x, learnt, n_neighbors=64, relative=True):
@@ -114,12 +119,16 @@ def default(x, learnt, n_neighbors=64, relative=True):
         if not gaps.any():
             continue
         z = (np.where(np.isnan(level), row[source], row[source] == level) - offset) / scale
-        estimates, scatter, near = _default_row(np.where(gaps, 0, z), gaps, learnt, k, relative)
+        estimates, scatter, near, distance = _default_row(
+            np.where(gaps, 0, z), gaps, learnt, k, relative
+        )
         estimates = np.clip(estimates, low, high)
         blended = (learnt["blend"] * estimates).sum(0)
         disagreement = (learnt["blend"] * (estimates - blended) ** 2).sum(0)
         gain, floor = learnt["gain"], learnt["floor"]
-        deviation = np.sqrt(gain * (scatter + disagreement) + floor) * scale
+        beyond = max(0, distance - learnt["reach"]) ** 2 * learnt["variance"]
+        variance = np.maximum(gain * (scatter + disagreement) + floor + beyond, learnt["least"])
+        deviation = np.sqrt(variance) * scale
         raw = blended * scale + offset
         for column in np.flatnonzero(np.isnan(row)):
             own = np.flatnonzero(source == column)
@@ -131,7 +140,7 @@ def default(x, learnt, n_neighbors=64, relative=True):
 
 
 def _default_row(z, gaps, learnt, k, relative):
-    """One encoded row's four estimates, the variance of its residuals, and its neighbours."""
+    """One encoded row's estimates, its residuals' variance, its neighbours, and their distance."""
     donors, relevance = learnt["donors"], learnt["relevance"]
     known = learnt["known"] if learnt["known"].size else np.ones(donors.shape, bool)
     weights = np.where(gaps, 0.0, (relevance[gaps] + 0.2).sum(0) if relevance.size else 1.0)
@@ -144,7 +153,7 @@ def _default_row(z, gaps, learnt, k, relative):
     shares /= shares.sum()
     differences = (donors[near] - z)[:, ~gaps]
 
-    estimates, scatter = np.tile(learnt["mean"], (4, 1)), np.zeros(len(z))
+    estimates, scatter = np.tile(learnt["average"], (len(learnt["blend"]), 1)), np.zeros(len(z))
     for j in np.flatnonzero(gaps):
         target, design = donors[near, j], differences * np.sqrt(weights[~gaps])
         fit, residuals = _soft_ridge(design, target, shares, learnt["alphas"], relative)
@@ -160,7 +169,7 @@ def _default_row(z, gaps, learnt, k, relative):
     if learnt["precision"].size:
         covariance = np.linalg.inv(learnt["precision"])
         estimates[3], _ = condition(z, ~gaps, learnt["mean"], covariance)
-    return estimates, scatter, near
+    return estimates, scatter, near, np.sqrt(squares[0] / (weights @ learnt["variance"]))
 
 
 def _soft_ridge(design, target, shares, alphas, relative):

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ._model import findings
 from ._model.findings import Finding
-from ._tables.columns import Label, by_reason, listing
+from ._tables.columns import Label, by_reason, counted, listing
 
 
-def describe(finding: Finding, names: Sequence[Label]) -> str:
-    """A sentence or two. `names` are those of the columns that are used."""
+def describe(finding: Finding, names: Sequence[Label], shell: bool = False) -> str:
+    """A sentence or two. `names` are those of the used columns. In a `shell`, options are flags."""
+
+    markers = "--missing-values" if shell else "missing_values"
 
     def named(columns: Iterable[int]) -> str:
         return listing([names[j] for j in columns])
@@ -24,7 +26,34 @@ def describe(finding: Finding, names: Sequence[Label]) -> str:
         case findings.WildValues(columns):
             return (
                 f"The reference has values far from all the others in {named(columns)}. They are "
-                "kept but inform no fill; if they mark gaps, replace them with NaN."
+                f"kept but inform no fill; if they mark gaps, name them in {markers}."
+            )
+        case findings.Sentinels(values):
+            codes = {names[j]: " and ".join(f"{v:.7g}" for v in own) for j, own in values.items()}
+            return (
+                f"What looks like a code for a gap is in {', '.join(by_reason(codes))}. If it is "
+                f"one, name it in {markers} to have it filled."
+            )
+        case findings.ScarceColumns(values):
+            counts = {names[j]: counted(count, "value") for j, count in values.items()}
+            return (
+                f"The reference has only a handful of values in {', '.join(by_reason(counts))}, "
+                "so fills there are little more than guesses."
+            )
+        case findings.EmptyRows(count):
+            return (
+                f"No value is known in {counted(count, 'row')}, where the fills are column means."
+            )
+        case findings.ColumnsApart(pairs, example):
+            return (
+                f"The reference has {counted(pairs, 'pair')} of columns that are never seen "
+                f"together, such as {named(example)}. Neither can inform the other's fills; add "
+                "rows that have both."
+            )
+        case findings.Unpredictable(columns, gaps):
+            return (
+                f"Nothing clearly beats the mean in {named(columns)}, so expect no better of "
+                f"{counted(gaps, 'fill')} there."
             )
         case findings.FewCompleteRows(count, method):
             return (

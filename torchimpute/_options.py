@@ -3,7 +3,7 @@
 import inspect
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any, TypeVar
@@ -21,6 +21,7 @@ MIN_MEMORY = 2**20
 RUNTIME = ("backend", "device", "memory_limit", "progress")  # the machine's options: never saved
 
 Bound = float | Sequence[float] | None
+ByColumn = tuple[tuple[int | str | None, tuple[Any, ...]], ...]  # None stands for every column
 Front = TypeVar("Front")
 
 
@@ -50,6 +51,11 @@ class Options:
     )
     categorical: Sequence[int | str] | None = _option(
         None, "Positions or names of the columns that hold categories."
+    )
+    missing_values: Any = _option(
+        None,
+        'Further values that mean "missing": one, a list, or either in a mapping by column, as in '
+        '{"q1": [98, 99]}.',
     )
     add_indicator: bool = _option(False, "Append the full-width mask of missing cells.")
     backend: str = _option("auto", '"auto", "torch", "numba" or "triton".')
@@ -98,6 +104,12 @@ class Options:
             and all(type(column) in (int, str) for column in self.categorical or ()),
             "use a list of column positions or names",
         )
+        markers = [value for _, values in by_column(self.missing_values) for value in values]
+        self._demand(
+            "missing_values",
+            all(type(value) in (int, float, str) for value in markers),
+            "use a number or a text, a list of them, or a mapping from columns to either",
+        )
         self._demand("device", _is_device(self.device), 'use None, "cpu", "cuda" or "cuda:N"')
 
     @classmethod
@@ -125,11 +137,25 @@ def documents_options(front: Front) -> Front:
     return front
 
 
+def by_column(option: Any) -> ByColumn:
+    """The values of an option that may be given for all columns, or in a mapping by column."""
+
+    def several(value: Any) -> tuple[Any, ...]:
+        return value if isinstance(value, tuple) else () if value is None else (value,)
+
+    pairs = several(option)
+    if all(isinstance(p, tuple) and len(p) == 2 and type(p[0]) in (int, str) for p in pairs):
+        return tuple((column, several(values)) for column, values in pairs)
+    return ((None, pairs),)
+
+
 def _plain(value: Any) -> Any:
     """`value` in plain, immutable Python types, which can be compared, hashed and saved."""
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         value = value.tolist()
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, Mapping):  # as pairs, since JSON would turn a position into a name
+        return _plain([*value.items()])
+    if isinstance(value, list | tuple | range | set | frozenset):
         return tuple(_plain(item) for item in value)
     if isinstance(value, Integral) and not isinstance(value, bool):
         return int(value)

@@ -1,31 +1,40 @@
 """How well a table's gaps can be filled: hide known cells, fill them, and compare."""
 
 import dataclasses
-import math
 import os
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from . import _notices, metrics
-from ._core import hiding
+from . import _notices, _scores
+from ._core import copy_masking, hiding
 from ._core.baselines import fill_by_knn, fill_by_mean
+from ._core.columnwise import moments
 from ._core.seeded import some_rows
 from ._core.trial import Trial
 from ._model import fill
 from ._model.findings import Finding
 from ._model.fitted import learn
 from ._options import Options, documents_options
-from ._tables import reading
-from ._tables.columns import Column, Label, listing, passed
+from ._tables import frames, reading
+from ._tables.columns import Column, Label, listing, passed, printable
 
 __all__ = ["Evaluation", "evaluate"]
 
-METHODS = ("torchimpute", "knn", "mean")
-MOST_ROWS = 5000  # in which cells are hidden
+KINDS = ("alike", "random", "runs", "low", "high")
+MOST_ROWS = 5000  # that are scored
+FOLDS = 3
+CAVEATS = {
+    "alike": "Hiding known cells cannot show whether values went missing because of what they "
+    'were, such as too low to measure; if so the real error is larger, and gaps="low" or "high" '
+    "shows by how much it could be.",
+    "random": "Hiding known cells shows the error on gaps that fall as the hidden ones did, and "
+    "cannot show that the real ones do: values that went missing because of what they were are "
+    "harder to fill.",
+}
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -35,10 +44,12 @@ class Evaluation:
     Attributes:
         rows: How many rows were used.
         scores: A dictionary for each column and method ("torchimpute", "knn", "mean"), with the
-            keys column, method, gaps, hidden, rmse, pac, dac, coverage and wrong. `gaps` and
+            keys column, method, gaps, hidden, rmse, pac, dac, coverage, wrong and bias. `gaps` and
             `hidden` count cells. `coverage` is the percentage of hidden cells inside their 90%
-            interval, and `wrong` that of categories filled wrongly. What does not apply is None.
+            interval, and `wrong` that of categories filled wrongly. `bias` is the mean of fill
+            less truth. What does not apply is None.
         passed: The columns of a data frame that were left out, each with the reason.
+        gaps: How the cells were hidden: one of `evaluate`'s kinds, or "mask".
     """
 
     rows: int
@@ -49,6 +60,7 @@ class Evaluation:
     _truth: Tensor  # (scored rows, columns)
     _hidden: Tensor  # (scored rows, columns)
     _fills: dict[str, Tensor]  # (scored rows, columns) by method
+    gaps: str = "random"
 
     def plot(
         self, path: str | os.PathLike[str] | None = None, columns: Sequence[Label] | None = None
@@ -81,122 +93,147 @@ class Evaluation:
             figure.savefig(path)
         return figure
 
+    @property
+    def overall(self) -> list[dict[str, Any]]:
+        """One record for each method, over all the columns, with the keys of `scores`.
+
+        `rmse` and `bias` are in each column's standard deviations. With gaps="alike" a column
+        counts by its real gaps, and otherwise by its hidden cells.
+        """
+        names = [column.name for column in self._columns]
+        spreads = dict(zip(names, moments(self._truth)[1].tolist(), strict=True))
+        return _scores.overall(self.scores, spreads, by_gaps=self.gaps == "alike")
+
+    @property
+    def caveat(self) -> str:
+        """What these scores cannot show."""
+        return CAVEATS.get(self.gaps, CAVEATS["random"])
+
     def __repr__(self) -> str:
-        scores, count = self.scores, len(METHODS)
-        groups = [scores[i : i + count] for i in range(0, len(scores), count)]
-        numbers = [group for group in groups if group[0]["rmse"] is not None]
-        categories = [group for group in groups if group[0]["wrong"] is not None]
-        tables = [
-            _table(numbers, {"rmse": "RMSE", "pac": "PAC %", "dac": "DAC %"}, coverage=True),
-            _table(categories, {"wrong": "wrong %"}, coverage=False),
-        ]
-        errors = [[s["rmse"] for s in g] for g in numbers]
-        errors += [[s["wrong"] for s in g] for g in categories]
-        knn, mean = (sum(error[0] < error[i] for error in errors) for i in (1, 2))
-        verdict = (
-            f"Lower is better. Of {len(errors)} columns, torchimpute has a smaller error than KNN "
-            f"in {knn} and than the mean in {mean}."
-        )
-        return "\n\n".join([*filter(None, tables), verdict])
+        return _scores.report(self.scores, self.overall, self.caveat)
 
 
 @documents_options
-def evaluate(x: Any, *, hide: float = 0.1, seed: int = 0, **options: Any) -> Evaluation:
-    """Hide known cells of x at random, and score their fills beside KNN's and the mean's.
+def evaluate(
+    x: Any, *, gaps: Any = "alike", hide: float = 0.1, seed: int = 0, **options: Any
+) -> Evaluation:
+    """Hide known cells of x, and score their fills beside KNN's and the mean's.
 
-    The imputer is fitted without the hidden cells. Real gaps are harder to fill than these if
-    they depend on the values that are missing.
+    The imputer is fitted without the hidden cells.
 
     Args:
         x: A tensor, array or data frame, or an iterable of batches.
-        hide: The share of each column's known cells to hide, in at most 5,000 rows.
+        gaps: Which cells to hide. "alike" copies the table's own gaps: their blocks, their runs and
+            the rows that they favour. "random" scatters them, "runs" takes consecutive rows, and
+            "low" and "high" take each column's extremes. A mask of x's shape is True at the cells
+            to hide.
+        hide: About what share of the known cells to hide. At most 5,000 rows are scored.
         seed: Picks the hidden cells.
     """
     given = reading.prepare(x, None, Options.from_keywords(options), "x")
-    found, noticed = run_trial(given, hide, seed)
+    found, noticed = run_trial(given, gaps, hide, seed)
     _notices.warn(noticed, given.names, {})
     return found
 
 
-def run_trial(given: reading.Prepared, hide: float, seed: int) -> tuple[Evaluation, list[Finding]]:
+def run_trial(
+    given: reading.Prepared, gaps: Any, hide: float, seed: int
+) -> tuple[Evaluation, list[Finding]]:
     """`evaluate` on a table that has been read, and what its fit noticed."""
     if not 0 < hide < 1:
         raise ValueError(f"hide={hide!r} is not valid; use a share between 0 and 1, such as 0.1")
-    categorical, home = given.categorical, given.x.device
-    table = given.x[some_rows(len(given.x), given.options.max_reference, home)].cpu().double()
-    trial = Trial.of(table, partial(hiding.by_column, share=hide, seed=seed, most_rows=MOST_ROWS))
-    if not trial.hidden.any():
+    rows = some_rows(len(given.x), given.options.max_reference, given.x.device)
+    table, kind = given.x[rows].cpu().double(), gaps if isinstance(gaps, str) else "mask"
+    if isinstance(gaps, str):
+        folds = _folds(gaps, table, hide, seed)
+    else:
+        folds = [hiding.given(table, _mask(gaps, given)[rows.cpu()], seed)]
+    if not folds[0].hidden.any():
         raise ValueError("no column has two known cells, so none can be hidden; pass more rows")
-    shown = table.index_copy(0, trial.rows, trial.shown)
-    fitted, noticed = learn(given._replace(x=shown, numbers=None), given.options, home)
-    found = fill.explain(trial.shown, fitted.filler(shown))
-    knn = fill_by_knn(trial.shown, trial.hidden, shown, categorical)
-    mean = fill_by_mean(trial.shown, shown, categorical)
-    fills = dict(zip(METHODS, (found.values, knn, mean), strict=True))
+
+    trial, fills, std, noticed = _fill_hidden(folds[0], table, given)
+    for fold in folds[1:]:
+        more, own, deviations, _ = _fill_hidden(fold, table, given)
+        fills = {method: own[method].where(more.hidden, fills[method]) for method in fills}
+        std, trial = (
+            deviations.where(more.hidden, std),
+            trial._replace(hidden=trial.hidden | more.hidden),
+        )
+
     columns = [
-        Column(name, "category" if j in categorical else "number")
+        Column(name, "category" if j in given.categorical else "number")
         for j, name in enumerate(given.names)
     ]
-    gaps, left_out = table.isnan(), passed(given.columns or ())
-    scores = _scores(columns, gaps, trial, fills, found.std)
-    return Evaluation(len(table), scores, left_out, columns, gaps, *trial[1:], fills), noticed
+    missing, left_out = table.isnan(), passed(given.columns or ())
+    scores = _scores.by_column(columns, missing, trial, fills, std)
+    found = Evaluation(len(table), scores, left_out, columns, missing, *trial[1:3], fills, kind)
+    return found, noticed
 
 
-def printable(name: object) -> str:
-    """A name on one line, without the characters that a terminal would obey."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(name))
+def _fill_hidden(
+    concealed: Trial, table: Tensor, given: reading.Prepared
+) -> tuple[Trial, dict[str, Tensor], Tensor, list[Finding]]:
+    """The rows that are scored, each method's fills of them, our deviations, and the findings."""
+    shown, trial = concealed.conceal(table), _scored(concealed)
+    fitted, noticed = learn(given._replace(x=shown, numbers=None), given.options, given.x.device)
+    found = fill.explain(trial.shown, fitted.filler(shown))
+    fills = {
+        "torchimpute": found.values,
+        "knn": fill_by_knn(trial.shown, trial.hidden, shown, given.categorical),
+        "mean": fill_by_mean(trial.shown, shown, given.categorical),
+    }
+    return trial, fills, found.std, noticed
 
 
-def _scores(
-    columns: list[Column], gaps: Tensor, trial: Trial, fills: dict[str, Tensor], std: Tensor
-) -> list[dict[str, Any]]:
-    _, truth, hidden = trial
-    numeric, counts = torch.tensor([column.role == "number" for column in columns]), hidden.sum(0)
-
-    def measure(method: str, filled: Tensor) -> dict[str, list[float]]:
-        inside = 100 * trial.coverage(filled, std)
-        measures = {
-            "rmse": (metrics.rmse(truth, filled, hidden), numeric),
-            "pac": (metrics.pac(truth, filled, hidden), numeric),
-            "dac": (metrics.dac(truth, filled), numeric),
-            "coverage": (inside, numeric & (method == METHODS[0])),
-            "wrong": (100 * trial.mean(filled != truth), ~numeric),
-        }
-        return {
-            key: values.where(applies & (counts > 0), torch.nan).tolist()
-            for key, (values, applies) in measures.items()
-        }
-
-    measured = {method: measure(method, filled) for method, filled in fills.items()}
-    return [
-        {"column": column.name, "method": method, "gaps": missing, "hidden": int(counts[j])}
-        | {key: values[j] if math.isfinite(values[j]) else None for key, values in found.items()}
-        for j, (column, missing) in enumerate(zip(columns, gaps.sum(0).tolist(), strict=True))
-        for method, found in measured.items()
-    ]
-
-
-def _table(groups: list[list[dict[str, Any]]], titles: dict[str, str], coverage: bool) -> str:
-    """A line for each column: its counts, then each measure for the three methods."""
-    if not groups:
-        return ""
-
-    def spell(key: str, value: float | None) -> str:
-        if value is None:
-            return "-"
-        return f"{value:.1f}" if key != "rmse" else f"{value:.{3 if value < 999.5 else 4}g}"
-
-    beside = ("KNN", "mean" if coverage else "mode")
-    lines = [["column", "gaps", "hidden", *(w for t in titles.values() for w in (t, *beside))]]
-    lines[0] += ["in 90%"] * coverage
-    for group in groups:
-        own = group[0]
-        line = [printable(own["column"]), f"{own['gaps']:,}", f"{own['hidden']:,}"]
-        line += [spell(key, scores[key]) for key in titles for scores in group]
-        lines.append(line + ([f"{own['coverage']:.0f}"] if coverage else []))
-    widths = [max(map(len, cells)) + 2 for cells in zip(*lines, strict=True)]
-    widths = [width + 2 * (j % 3 == 0) for j, width in enumerate(widths)]  # sets groups apart
-    return "\n".join(
-        name.ljust(widths[0] - 4) + "".join(map(str.rjust, cells, widths[1:]))
-        for name, *cells in lines
+def _folds(kind: str, table: Tensor, share: float, seed: int) -> list[Trial]:
+    """Cells that are hidden together make one another harder, so a small table takes turns."""
+    if kind == "runs" or (kind == "alike" and hiding.has_runs(table)):
+        return [hiding.runs(table, share, seed)]
+    if kind == "alike":
+        turns, empty = FOLDS if len(table) <= MOST_ROWS else 1, bool(table.isnan().all(1).any())
+        return [
+            copy_masking.alike(
+                table, share / turns, MOST_ROWS, FOLDS * seed + turn, empty_rows=empty
+            )
+            for turn in range(turns)
+        ]
+    if kind == "random":
+        return [hiding.scattered(table, share, MOST_ROWS, seed)]
+    if kind in ("low", "high"):
+        return [hiding.extreme(table, share, seed, high=kind == "high")]
+    raise ValueError(
+        f"gaps={kind!r} is not valid; use one of {KINDS}, or a mask of the table's shape"
     )
+
+
+def _mask(gaps: Any, given: reading.Prepared) -> Tensor:
+    """The cells to hide in the used columns of the rows that were read."""
+    if frames.is_frame(gaps) and given.columns:
+        gaps = frames.select(frames.wrap(gaps), given.names, "gaps")
+    mask = gaps.cpu().numpy() if isinstance(gaps, Tensor) else np.asarray(gaps)
+    if mask.dtype != bool or mask.ndim < 2:
+        raise TypeError(
+            f"gaps has dtype {mask.dtype} and shape {mask.shape}; use one of {KINDS}, or booleans "
+            "of the table's shape that are True at the cells to hide"
+        )
+    cells = torch.tensor(mask.reshape(-1, mask.shape[-1]).copy())
+    if given.columns and cells.shape[1] == len(given.columns):
+        cells = cells[:, [column.role != "passed" for column in given.columns]]
+    if given.numbers is not None and len(cells) > max(given.numbers[-1], len(given.numbers)):
+        cells = cells[given.numbers] if len(given.numbers) <= given.numbers[-1] else cells
+    if cells.shape != given.x.shape:
+        raise ValueError(
+            f"gaps has shape {mask.shape} and the table has shape {tuple(given.x.shape)}; pass "
+            "one boolean for each cell"
+        )
+    known = ~given.x.isnan().cpu()
+    if not (cells & known).any():
+        raise ValueError("gaps hides no known cell; it must be True at the cells to hide")
+    return cells
+
+
+def _scored(concealed: Trial) -> Trial:
+    """At most MOST_ROWS, in the table's order. Of a larger table, rows that hide cells go first."""
+    chosen = (~concealed.hidden.any(1)).byte().argsort(stable=True)[:MOST_ROWS]
+    chosen = chosen[concealed.rows[chosen].argsort()]
+    return concealed.select(chosen)

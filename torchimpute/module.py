@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _notices
-from ._model import draws, fill, operator, saving
+from ._model import draws, fill, inspection, operator, saving
 from ._model.fitted import Fitted, learn
 from ._options import Options, documents_options
 from ._runtime.devices import available
@@ -129,9 +129,11 @@ class Imputer(nn.Module):
         chosen, usual = vars(self._options), vars(Options())
         return ", ".join(f"{k}={v!r}" for k, v in chosen.items() if v != usual[k])
 
-    def _fit(self, x: Any, observed: Any, name: str, std: bool) -> Self:
+    def _fit(self, x: Any, observed: Any, name: str, std: bool, rows: Any = None) -> Self:
+        """`rows` are those that `impute` is about to fill, if they are not x."""
         table = reading.prepare(x, observed, self._options, name)
         fitted, noticed = learn(table, self._options, self._device, std)
+        noticed += inspection.empty_rows(table.x if rows is None else fitted.read(*rows).x)
         _notices.warn(noticed, table.names, passed(table.columns or ()))
         self._adopt(fitted, fitted.model.device)
         return self
@@ -196,7 +198,7 @@ def impute(x: Any, reference: Any = None, *, observed: Any = None, **options: An
     """
     imputer = Imputer(**options)
     if reference is not None:
-        return imputer._fit(reference, None, "reference", std=False)(x, observed)
+        return imputer._fit(reference, None, "reference", False, (x, observed))(x, observed)
     if streams.is_stream(x):
         raise TypeError("x holds batches; call Imputer().fit(batches), and then fill each batch")
     if 0 in getattr(x, "shape", ())[:-1]:  # nothing to learn from, and nothing to fill

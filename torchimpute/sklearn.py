@@ -1,5 +1,6 @@
 """`LLSImputer`, a scikit-learn transformer that can stand in for `KNNImputer`."""
 
+from collections.abc import Collection
 from typing import Any, Self
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from ._extras import require
 from ._options import HELP, Options, documents_options
 from ._tables import frames
+from ._tables.columns import label
 from .module import Imputer, fitted_of
 
 require("sklearn", "sklearn")
@@ -22,7 +24,6 @@ class LLSImputer(TransformerMixin, BaseEstimator):
     """Fills missing values by local least squares. Fitted on data frames, it returns them.
 
     Args:
-        missing_values: What marks a gap, besides NaN and null.
         keep_empty_features: Keep the columns that had no value at `fit`. If False they are
             dropped, as `KNNImputer` does by default.
         copy: If False, a writable array of floats is filled in place.
@@ -72,7 +73,12 @@ class LLSImputer(TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn the reference from X. y is ignored."""
-        imputer = Imputer(**{name: getattr(self, name) for name in HELP})
+        options = {name: getattr(self, name) for name in HELP}
+        if not self._has_marker() and not isinstance(self.missing_values, Collection):
+            options["missing_values"] = None  # NaN, None and pandas.NA are gaps in any case
+        elif isinstance(self.missing_values, bool | np.bool_):
+            options["missing_values"] = int(self.missing_values)
+        imputer = Imputer(**options)
         if frames.is_frame(X):
             validate_data(self, X, skip_check_array=True)
         self.imputer_ = imputer.fit(self._with_nan(X, reset=True))
@@ -109,16 +115,23 @@ class LLSImputer(TransformerMixin, BaseEstimator):
 
     def _with_nan(self, X: Any, reset: bool) -> Any:
         """X checked, with NaN or null in place of `missing_values`."""
-        marker = self.missing_values
-        marked = np.isscalar(marker) and marker == marker
+        marker, marked = self.missing_values, self._has_marker()
         if frames.is_frame(X) and (reset or self.imputer_.columns):
-            return frames.blanked(X, marker) if marked else X
+            return self._blanked(frames.wrap(X)) if marked else X
         floats = [np.float64, np.float32, np.float16]
         table = validate_data(self, X, reset=reset, dtype=floats, ensure_all_finite=False)
         if marked:
             table = table.copy() if self.copy or reset or not table.flags.writeable else table
             table[table == marker] = np.nan
         return table
+
+    def _has_marker(self) -> bool:
+        """Whether there is a single one, which applies to every column as in `KNNImputer`."""
+        return np.isscalar(self.missing_values) and self.missing_values == self.missing_values
+
+    def _blanked(self, frame: Any) -> Any:
+        markers = dict.fromkeys(map(label, frame.columns), (self.missing_values,))
+        return frames.blanked(frame, markers).to_native()
 
     def _in_order(self, frame: Any) -> Any:
         """Exactly the columns of `fit`, in their order, since later steps go by position."""

@@ -20,6 +20,8 @@ class Reference(Part):
     variance: Annotated[Tensor, Form("features")]  # likewise, and 1 for an inert feature
     # Row j: how much each feature tells about feature j. None where all count alike.
     relevance: Annotated[Tensor | None, Form("features", "features")]
+    # True for features that no rows have both of. None where there are no such pairs.
+    apart: Annotated[Tensor | None, Form("features", "features", dtype=torch.bool)]
     n_neighbors: int
     edge: bool  # whether one more neighbour is found, to mark where the neighbourhood ends
     even_share: float = 0.2  # of a feature's weight in the search, whatever its relevance

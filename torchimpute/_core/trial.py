@@ -6,12 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .encodings import Encoding
-
 NINETY = 1.645  # deviations on each side of a 90% interval
+MOST_ROWS = 4096
+MOST_CELLS = 2**18
 
-# From a table to some of its rows, and the cells to hide in them.
-Hiding = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+def trial_rows(features: int) -> int:
+    """How many rows `fit` can afford to score."""
+    return min(MOST_ROWS, max(64, MOST_CELLS // features))
 
 
 class Trial(NamedTuple):
@@ -20,19 +22,19 @@ class Trial(NamedTuple):
     rows: Tensor  # (rows,) where they lie in the table
     truth: Tensor  # (rows, columns)
     hidden: Tensor  # (rows, columns)
-
-    @staticmethod
-    def of(x: Tensor, hiding: Hiding) -> "Trial":
-        rows, hidden = hiding(x)
-        return Trial(rows, x[rows], hidden)
+    copies: float = 1.0  # how many of the rows there are for each distinct one
 
     @property
     def shown(self) -> Tensor:
         """The rows to fill: those of the trial, with NaN at the hidden cells too."""
         return self.truth.masked_fill(self.hidden, torch.nan)
 
-    def encoded(self, encoding: Encoding) -> "Trial":
-        return Trial(self.rows, encoding.encode(self.truth)[0], self.hidden[:, encoding.source])
+    def select(self, chosen: Tensor | slice) -> "Trial":
+        return Trial(self.rows[chosen], self.truth[chosen], self.hidden[chosen], self.copies)
+
+    def conceal(self, x: Tensor) -> Tensor:
+        """The whole table, with NaN at the hidden cells too."""
+        return x.index_copy(0, self.rows, self.shown)
 
     def mean(self, cells: Tensor) -> Tensor:
         """The mean over each column's hidden cells; NaN where it has none."""
@@ -44,3 +46,6 @@ class Trial(NamedTuple):
     def coverage(self, filled: Tensor, std: Tensor) -> Tensor:
         """The share of the hidden cells inside their 90% interval."""
         return self.mean((filled - self.truth).abs() <= NINETY * std)
+
+
+Hiding = Callable[[Tensor], Trial]  # the first rows of its trial are a fair sample of them all

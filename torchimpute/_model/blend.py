@@ -38,14 +38,14 @@ class Blend(Part):
         errors = (errors * damping[:, None]).permute(2, 1, 0)
         own = errors @ errors.mT  # (features, estimates, estimates)
         if len(encoding.categorical):  # a column's indicators share their weights
-            ends = own.cumsum(0)[encoding.first.roll(-1) - 1]
-            own = ends.diff(dim=0, prepend=torch.zeros_like(ends[:1]))
+            own = torch.zeros_like(own[encoding.first]).index_put_((encoding.source,), own, True)
         counts = counts[encoding.first, None, None]
         squares = own.diagonal(dim1=1, dim2=2)[..., None]
         pooled = (counts * own / (squares.mean(1, keepdim=True) + ROUNDING)).sum(0)
         pooled = pooled + torch.diag(pooled.diag() * 3 / counts.sum().clamp_min(1) + 1e-9)
         best = squares.amin(1, keepdim=True) / counts.clamp_min(1) + ROUNDING
-        weights = least_on_simplex(own + PRIOR_CELLS * best * pooled / pooled.diag().min())
+        prior = PRIOR_CELLS * trial.copies * best * pooled / pooled.diag().min()
+        weights = least_on_simplex(own + prior)
         return cls(weights[encoding.source].T.contiguous())
 
     def __call__(self, estimates: Tensor) -> Tensor:

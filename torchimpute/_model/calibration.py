@@ -1,4 +1,4 @@
-"""How sure to be, as the hidden cells teach it."""
+"""How sure to be: as the hidden cells teach it, and less so where they can teach nothing."""
 
 from dataclasses import dataclass
 from typing import Annotated, Self
@@ -6,46 +6,80 @@ from typing import Annotated, Self
 import torch
 from torch import Tensor
 
-from .._core.encodings import Encoding
+from .._core.estimators.contract import Training
 from .._core.linalg.ridge import TINY
 from .._core.parts import Form, Part
 from .._core.trial import NINETY, Trial
 
 PRIOR_CELLS = 30  # the weight of all the columns' experience beside one column's own
+FAMILIAR = 0.95  # the share of the trial's rows that count as near enough to a donor
+FEW, ENOUGH = 8, 20  # values in a column: up to FEW, nothing is known of it but their scatter
 
 
 @dataclass(frozen=True, eq=False)
 class Calibration(Part):
-    """variance = gain · raw variance + floor."""
+    """variance = gain · raw + floor + (distance - reach)₊² · the column's own, or `least`.
+
+    `distance` is to the row's nearest donor, as a root mean square over its features. The trial
+    has tested nothing past `reach`, where a value may change as fast as the row's features do.
+    """
 
     name = "calibration"
 
     gain: Annotated[Tensor, Form("features")]
     floor: Annotated[Tensor, Form("features")]
+    least: Annotated[Tensor, Form("features", finite=False)]
+    reach: float | None
 
     @classmethod
     def identity(cls, like: Tensor) -> Self:
-        return cls(torch.ones_like(like), torch.zeros_like(like))
+        return cls(torch.ones_like(like), torch.zeros_like(like), torch.zeros_like(like), None)
 
     @classmethod
-    def fit(cls, z: Tensor, raw: Tensor, trial: Trial, encoding: Encoding, whole: Tensor) -> Self:
+    def fit(
+        cls, z: Tensor, raw: Tensor, distances: Tensor, trial: Trial, training: Training
+    ) -> Self:
         """Scale the variances so that ± 1.645 deviations cover 90% of the hidden cells.
 
         A category keeps its raw variance: its errors are too far from normal for a quantile.
         """
-        judged = trial.hidden & encoding.level.isnan()
-        raw = raw.where(judged, torch.nan)
-        floor = 0.05 * raw.nanmedian(0).values.nan_to_num() + 1e-12 * whole
-        ratios = (z - trial.truth).square() / (raw + floor + TINY)
+        numeric, whole = training.encoding.level.isnan(), training.variance
+        judged = trial.hidden & numeric
+        raw, squares = raw.where(judged, torch.nan), (z - trial.truth).square()
+        typical = raw.maximum(squares / 4).nanquantile(0.5, dim=0).nan_to_num()
+        floor = 0.05 * typical + 1e-12 * whole  # neighbours that are all copies have no scatter
+        ratios = squares / (raw + floor + TINY)
         own, pooled = (
             (part.nanquantile(0.9, dim=0) / NINETY**2).nan_to_num(1.0).clamp(1e-4, 1e4).log()
             for part in (ratios, ratios.flatten())
         )
-        counts = judged.sum(0)
+        counts = judged.sum(0).double() / trial.copies
         pooled = pooled * counts.sum() / (counts.sum() + 5)
         gain = ((counts * own + PRIOR_CELLS * pooled) / (counts + PRIOR_CELLS)).exp()
-        gain = gain.where(encoding.level.isnan(), 1.0)
-        return cls(gain, gain * floor)
+        gain = gain.where(numeric, 1.0)
+        reach = float(distances.quantile(FAMILIAR)) if len(distances) else 0.0
+        return cls(gain, gain * floor, _least_variance(training), reach)
 
-    def __call__(self, raw: Tensor) -> Tensor:
-        return self.gain * raw + self.floor
+    def __call__(self, raw: Tensor, distances: Tensor, whole: Tensor) -> Tensor:
+        variance = self.gain * raw + self.floor
+        if self.reach is None:
+            return variance
+        return variance + (distances[:, None] - self.reach).clamp_min(0).square() * whole
+
+
+def _least_variance(training: Training) -> Tensor:
+    """For a column with a handful of values: that of Student's interval for one more.
+
+    Where they are all the same they give no scale, and it is infinite.
+    """
+    encoding = training.encoding
+    counts = (~training.x.isnan()).sum(0).double()[encoding.source]
+    if counts.min() >= ENOUGH:
+        return torch.zeros_like(counts)
+    from scipy.special import stdtrit  # slow to import
+
+    freedom = (counts - 1).clamp_min(1)
+    student = torch.from_numpy(stdtrit(freedom.cpu().numpy(), 0.95)).to(counts) / NINETY
+    variance = training.variance * student.square() * (counts + 1) / freedom
+    variance = variance * ((ENOUGH - counts) / (ENOUGH - FEW)).clamp(0, 1) * encoding.level.isnan()
+    return variance.where((encoding.scale > 0) | (counts > FEW), torch.inf)

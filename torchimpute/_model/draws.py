@@ -94,7 +94,7 @@ def _spread(x: Tensor, keys: Tensor, filler: Filler, n_gaps: int, memory: int) -
 
     own = shares.mT @ (residuals.square() + top_ups.square())
     shared = influence.square().sum(1, keepdim=True)
-    gain = (filler.variance(guess)[:, None] / (own + shared)).sqrt()
+    gain = (filler.variance(guess).nan_to_num(posinf=0.0)[:, None] / (own + shared)).sqrt()
     residuals, top_ups, influence = residuals * gain, top_ups * gain, influence * gain
     return Spread(z, fit.shares, near.donors, residuals, top_ups, sources, influence)
 
@@ -120,8 +120,10 @@ def _vary(spread: Spread, keys: Tensor, places: Tensor, encoding: Encoding) -> T
     width, places = spread.z.shape[2], places[:, None]
     multipliers = ndtri(to_uniform(mix(keys[:, None], MULTIPLIERS, spread.sources[:, None])))
     centre = spread.z + multipliers @ spread.influence
-    ladder = spread.shares.cumsum(1)
-    picks = torch.searchsorted(ladder, to_uniform(mix(keys, PICKS, places)) * ladder[:, -1:])
+    ladder = (spread.shares * 2**52).long().cumsum(1)  # CUDA sums floats in no fixed order
+    picks = torch.searchsorted(
+        ladder, (to_uniform(mix(keys, PICKS, places)) * ladder[:, -1:]).long()
+    )
     picks = picks[..., None].expand(-1, -1, width)
     normal = ndtri(uniforms(mix(keys, TOP_UPS, places), width))
     z = centre + spread.residuals.gather(1, picks) + spread.top_ups.gather(1, picks) * normal

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._core.backend import Backend
 from .._core.columnwise import any_in_row
 from .._core.encodings import Encoding
-from .._core.estimators.contract import Prediction, Rows
+from .._core.estimators.contract import GlobalEstimator, Prediction, Rows
 from .._core.search.neighbors import Search
 from .._options import Options
 from .._runtime.chunks import Work, run_chunks
@@ -22,7 +22,9 @@ class Guess(NamedTuple):
     estimates: Tensor  # (rows, estimates, features) inside the bounds
     variance: Tensor  # (rows, features) before blending and calibration
     alpha: Tensor  # (rows, features)
+    distance: Tensor  # (rows,) to the nearest donor, as a root mean square over the features
     fallback: Tensor  # (rows,) True where the row has no evidence or no donor
+    unfounded: Tensor  # (rows, features) those rows, and gaps never seen with the row's evidence
 
 
 class Filled(NamedTuple):
@@ -67,16 +69,27 @@ class Filler(NamedTuple):
 
     def guess(self, rows: Rows) -> Guess:
         """Ask each estimator, or its kernel. A row with nothing to go on gets the means."""
-        model = self.model
+        model, reference = self.model, self.model.reference
         predictions = [
             self.backend.twin(estimator.name, type(estimator).predict)(estimator, rows)
             for estimator in model.estimators
         ]
-        fallback = (rows.neighbors[:, 0] < 0) | (rows.weights.sum(1) == 0)
         estimates = torch.cat([prediction.estimates for prediction in predictions], 1)
-        estimates = torch.where(fallback[:, None, None], model.reference.mean, estimates)
         alpha = next(each.alpha for each in predictions if each.alpha is not None)
-        return Guess(model.encoding.clip(estimates), self._variance(predictions), alpha, fallback)
+        total = rows.weights.sum(1)
+        fallback = (rows.neighbors[:, 0] < 0) | (total == 0)
+        unfounded = fallback[:, None].expand_as(rows.z)
+        if reference.apart is not None:
+            untested = (rows.weights @ reference.apart.double() > 0) & ~rows.observed
+            estimates = torch.where(untested[:, None], self._overall(predictions), estimates)
+            unfounded = unfounded | untested
+        estimates = model.encoding.clip(
+            torch.where(fallback[:, None, None], reference.mean, estimates)
+        )
+        squares = (reference.donors[rows.neighbors[:, 0]] - rows.z.detach()).square()
+        distance = (squares * rows.weights).sum(1) / (reference.variance * rows.weights).sum(1)
+        distance = distance.nan_to_num().sqrt()
+        return Guess(estimates, self._variance(predictions), alpha, distance, fallback, unfounded)
 
     def explain(self, x: Tensor, n_gaps: int, memory: int) -> Filled:
         """A chunk of rows, filled, with what lies behind each fill."""
@@ -85,25 +98,24 @@ class Filler(NamedTuple):
         guess = self.guess(rows)
         z = self.model.blend(guess.estimates)
         chosen = encoding.choose(z)
-        std = (self.variance(guess).sqrt() * encoding.scale).gather(1, chosen)
-        std = std.where(missing, 0.0).clamp_max(torch.finfo(x.dtype).max)
+        variance = self.variance(guess)
+        std = (variance.sqrt() * encoding.scale).clamp_max(torch.finfo(x.dtype).max)
+        std = std.where(variance < torch.inf, torch.inf).gather(1, chosen).where(missing, 0.0)
         alpha = guess.alpha.gather(1, chosen) * encoding.alpha_unit
         alpha = alpha.where(missing & (alpha > 0) & ~guess.fallback[:, None], torch.nan)
         found = rows.neighbors[:, : reference.k]
         unused = guess.fallback | rows.observed.all(1)
         neighbors = reference.rows[found].where((found >= 0) & ~unused[:, None], -1)
-        lone = guess.fallback & ~rows.observed.all(1)  # a constant column needs no neighbours
+        lone = (guess.unfounded & ~rows.observed).any(1)  # a constant column needs no neighbours
         fallback = lone | missing.all(1) | (missing & encoding.empty).any(1)
         return Filled(encoding.fill_in(x, z), std.to(x.dtype), alpha, neighbors, fallback)
 
-    def raw_variance(self, guess: Guess) -> Tensor:
-        """The estimators' own variance plus their disagreement."""
-        return guess.variance + self.model.blend.disagreement(guess.estimates)
-
     def variance(self, guess: Guess) -> Tensor:
-        """The calibrated predictive variance; for a fallback, the column's own."""
-        calibrated = self.model.calibration(self.raw_variance(guess))
-        return torch.where(guess.fallback[:, None], self.model.reference.variance, calibrated)
+        """The calibrated predictive variance; for an unfounded fill, the column's own."""
+        calibration, whole = self.model.calibration, self.model.reference.variance
+        raw = guess.variance + self.model.blend.disagreement(guess.estimates)
+        calibrated = calibration(raw, guess.distance, whole)
+        return torch.where(guess.unfounded, whole, calibrated).maximum(calibration.least)
 
     def over(
         self, work: Work, x: Tensor, *more: Tensor, cost: int = 1
@@ -123,6 +135,13 @@ class Filler(NamedTuple):
         reference, (n_estimates, width) = self.model.reference, self.model.blend.weights.shape
         own = sum(each.cells(reference, n_gaps, self.backend) for each in self.model.estimators)
         return 8 * (own + 8 * max(4, n_estimates) * width + 4 * (reference.k + 1))
+
+    def _overall(self, predictions: list[Prediction]) -> Tensor:
+        """An estimate that reads nothing into the donors' guesses; (rows, 1, features)."""
+        for estimator, prediction in zip(self.model.estimators, predictions, strict=True):
+            if isinstance(estimator, GlobalEstimator):
+                return prediction.estimates[:, :1]
+        return self.model.reference.mean
 
     def _variance(self, predictions: list[Prediction]) -> Tensor:
         """The mean of the variances that were given, each by its estimator's share of the blend."""
@@ -162,24 +181,7 @@ def explain(x: Tensor, filler: Filler) -> Filled:
         x.new_full((len(x), filler.model.reference.k), -1, dtype=torch.long),
         x.new_zeros(len(x), dtype=torch.bool),
     )
-    _collect(out, filler.over(filler.explain, x))
-    return out
-
-
-def guess(x: Tensor, filler: Filler) -> Guess:
-    """What the estimators say about every row of x; a complete row has zeros."""
-    weights = filler.model.blend.weights
-    out = Guess(
-        weights.new_zeros(len(x), *weights.shape),
-        weights.new_zeros(len(x), weights.shape[1]),
-        weights.new_zeros(len(x), weights.shape[1]),
-        weights.new_zeros(len(x), dtype=torch.bool),
-    )
-    _collect(out, filler.over(lambda *chunk: filler.guess(filler.find_neighbors(*chunk)), x))
-    return out
-
-
-def _collect(wholes: Sequence[Tensor], chunks: Iterator[tuple[Tensor, Sequence[Tensor]]]) -> None:
-    for rows, parts in chunks:
-        for whole, part in zip(wholes, parts, strict=True):
+    for rows, parts in filler.over(filler.explain, x):
+        for whole, part in zip(out, parts, strict=True):
             whole[rows] = part
+    return out

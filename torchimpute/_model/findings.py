@@ -13,8 +13,35 @@ class EmptyColumns(Finding):
 
 
 @dataclass(frozen=True)
+class ScarceColumns(Finding):
+    values: dict[int, int]  # how many each has
+
+
+@dataclass(frozen=True)
+class EmptyRows(Finding):
+    count: int
+
+
+@dataclass(frozen=True)
 class WildValues(Finding):
     columns: list[int]
+
+
+@dataclass(frozen=True)
+class Sentinels(Finding):
+    values: dict[int, list[float]]
+
+
+@dataclass(frozen=True)
+class ColumnsApart(Finding):
+    pairs: int
+    example: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Unpredictable(Finding):
+    columns: list[int]
+    gaps: int
 
 
 @dataclass(frozen=True)

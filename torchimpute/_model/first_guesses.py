@@ -13,14 +13,16 @@ from .methods import GUESSERS
 from .model import Model
 
 EXACT = 0.02  # in deviations: the error under which other columns determine a column
+GOOD = 0.3  # likewise: the error that will do at the end of a long tail
+LONG_TAIL = 10.0  # in mean absolute deviations
 
 
 def guess_every_gap(blind: Model, whole: Model, training: Training) -> tuple[Model, Model]:
     """Both models with a first guess at their donors' gaps, and `blind` at its hidden cells."""
-    rows, truth, _ = training.encoded_trial
-    encoding, shown = training.encoding, training.shown[rows]
-    filled = _complete(_guesser(whole), training.z, training.known, whole.reference, training)
-    guessed = _complete(_guesser(blind), truth, shown, whole.reference, training)
+    encoding, rows = training.encoding, training.concealed.rows
+    truth, shown = training.z[rows], training.shown[rows]
+    filled = _complete(whole.guesser, training.z, training.known, whole.reference, training)
+    guessed = _complete(blind.guesser, truth * shown, shown, whole.reference, training)
     if training.options.bounds == "auto":
         encoding = _widen(encoding, filled, guessed, training)
     donors = training.z.where(training.known, encoding.clip(filled))
@@ -53,10 +55,6 @@ def choose_complete_rows(
     return model.replace(reference=reference), chosen
 
 
-def _guesser(model: Model) -> GlobalEstimator:
-    return next(each for each in model.estimators if isinstance(each, GlobalEstimator))
-
-
 def _complete(
     guesser: GlobalEstimator, z: Tensor, observed: Tensor, reference: Reference, training: Training
 ) -> Tensor:
@@ -81,11 +79,15 @@ def _widen(encoding: Encoding, filled: Tensor, guessed: Tensor, training: Traini
 
     In a spectrum, the brightest sample may lack a channel. Its value is then known almost
     exactly, and clipping it to the observed range would be by far the table's largest error.
+    The same goes for the end of a long tail, which is no natural limit.
     """
     trial, (low, high) = training.encoded_trial, encoding.bounds
-    error = trial.squared_error(guessed).sqrt()
-    exact = (error < EXACT * training.variance.sqrt()) & (trial.hidden.sum() >= 100)
-    margin = (3 * error * encoding.scale).where(exact, torch.inf)[encoding.first]
+    error = trial.squared_error(guessed[: len(trial.rows)]).sqrt()
+    deviation = training.variance.sqrt()
+    spread = ((training.z - training.mean).abs() * training.known).sum(0) / training.known.sum(0)
+    long_tails = (extremes(training.z) - training.mean).abs() > LONG_TAIL * spread
+    exact = (error < deviation * torch.where(long_tails, GOOD, EXACT)) & (trial.hidden.sum() >= 100)
+    below, above = (3 * error * encoding.scale).where(exact, torch.inf)[:, encoding.first]
     least, most = (extremes(filled) * encoding.scale + encoding.offset)[:, encoding.first]
-    ends = least.where(least < low - margin, low), most.where(most > high + margin, high)
+    ends = least.where(least < low - below, low), most.where(most > high + above, high)
     return encoding.replace(bounds=torch.stack(ends))

@@ -6,22 +6,25 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._core import hiding
+from .._core import copy_masking
 from .._core.backend import Backend
-from .._core.columnwise import extremes, moments, positions
+from .._core.columnwise import extremes, moments
 from .._core.donors import Reference
 from .._core.encodings import fit_encoding
 from .._core.estimators.contract import Training
 from .._core.linalg.ridge import ROUNDING
 from .._core.outliers import find_fences, mask_outliers, no_fences
 from .._core.seeded import some_rows
+from .._core.trial import trial_rows
 from .._options import Options
-from . import findings, first_guesses, validation
+from . import first_guesses, inspection, validation
 from .blend import Blend
 from .calibration import Calibration
 from .findings import Finding
 from .methods import METHODS, Method
 from .model import Model
+
+HIDDEN_SHARE = 0.1
 
 
 def fit(
@@ -31,13 +34,14 @@ def fit(
     method, rows = METHODS[options.method], some_rows(len(x), options.max_reference, x.device)
     x = x if len(rows) == len(x) else x[rows]
     training = _encode(x, categorical, method, options, backend)
-    noticed = _inspect(x, training)
+    reference = _reference(training, rows, method)
+    noticed = inspection.inspect(x, training, reference.apart)
 
     # `blind` never learns from the trial's hidden cells, which would leak into the donors' guesses.
     estimators = tuple(kind.fit(training) for kind in method.estimators if kind.applies(training))
     blind = Model(
         training.encoding,
-        _reference(training, rows, method),
+        reference,
         estimators,
         Blend.even(sum(estimator.n_estimates for estimator in estimators), training.z),
         Calibration.identity(training.mean),
@@ -49,7 +53,7 @@ def fit(
         model = validation.calibrate_published(whole, chosen, training) if std else whole
     else:
         blind, whole = first_guesses.guess_every_gap(blind, whole, training)
-        model = validation.refine(blind, whole, training, std)
+        model = validation.refine(blind, whole, training, std, noticed)
     if model.reference.known is not None and model.reference.known.all():
         model = model.replace(reference=model.reference.replace(known=None))
     return model, noticed
@@ -69,7 +73,9 @@ def _encode(
     if len(encoding.categorical) or not options.standardize:
         mean, deviation, _ = moments(z.where(known, torch.nan))
         variance = deviation.square().where(deviation.square() > ROUNDING, 1.0)
-    hide = partial(hiding.scattered, encoding=encoding)
+    hide = partial(
+        copy_masking.alike, share=HIDDEN_SHARE, most_rows=trial_rows(z.shape[1]), empty_rows=False
+    )
     return Training(x, z, known, mean, variance, encoding, hide, options, backend)
 
 
@@ -98,15 +104,7 @@ def _reference(training: Training, rows: Tensor, method: Method) -> Reference:
         mean=training.mean,
         variance=training.variance,
         relevance=None,
+        apart=inspection.never_together(training),
         n_neighbors=training.options.n_neighbors or method.n_neighbors,
         edge=not method.published,
     )
-
-
-def _inspect(x: Tensor, training: Training) -> list[Finding]:
-    noticed: list[Finding] = []
-    if empty := positions(training.encoding.empty):
-        noticed.append(findings.EmptyColumns(empty))
-    if training.x is not x and (wild := positions((training.x.isnan() ^ x.isnan()).any(0))):
-        noticed.append(findings.WildValues(wild))
-    return noticed

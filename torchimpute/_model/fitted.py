@@ -1,7 +1,7 @@
 """What every front holds: a model, with the columns and options that it was fitted with."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,9 +11,8 @@ from .._core.encodings import TooManyCategories
 from .._options import Options
 from .._runtime.devices import available
 from .._tables import reading
-from .._tables.arrays import Table, refuse_infinity
+from .._tables.arrays import refuse_infinity
 from .._tables.columns import Column, Label, used
-from .._tables.frames import Frame
 from .fill import Filler
 from .findings import Finding
 from .fit import fit
@@ -24,6 +23,7 @@ class Fitted:
     def __init__(self, model: Model, columns: tuple[Column, ...] | None, options: Options) -> None:
         self.model, self.options = model, options
         self.columns = columns  # None unless the table was a data frame
+        self.read = reading.Reader(columns, self.width, options)
         self._fillers: dict[tuple[torch.device, str], Filler] = {}
 
     @property
@@ -34,10 +34,6 @@ class Fitted:
     def names(self) -> Sequence[Label]:
         """Of the columns that are used; an array's are their positions."""
         return [column.name for column in used(self.columns)] if self.columns else range(self.width)
-
-    def read(self, data: Any, observed: Any = None) -> Table | Frame:
-        """Rows to fill. Frames are matched by name where the reference has names."""
-        return reading.read_like(data, observed, self.columns, self.width)
 
     def filler(self, x: Tensor) -> Filler:
         """Check x, and choose the device and the back end for it. Each pair is prepared once."""

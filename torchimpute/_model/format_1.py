@@ -62,6 +62,7 @@ def migrate(
             mean=old["average"],
             variance=variance,
             relevance=optional("relevance"),
+            apart=None,
             n_neighbors=options["n_neighbors"] or NEIGHBORS[method],
             edge=method == "auto",
             even_share=0.2,
@@ -69,7 +70,7 @@ def migrate(
         "estimators": {"part": "tuple"}
         | {name: part(f"estimators.{name}", **own) for name, own in estimators[method].items()},
         "blend": part("blend", weights=old["blend"]),
-        "calibration": part("calibration", gain=gain, floor=floor),
+        "calibration": part("calibration", gain=gain, floor=floor, least=0 * floor, reach=None),
     }
     return {**header, "model": model}, tensors
 

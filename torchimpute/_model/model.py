@@ -7,7 +7,7 @@ import torch
 from .._core import parts
 from .._core.donors import Reference
 from .._core.encodings import Encoding
-from .._core.estimators.contract import Estimator
+from .._core.estimators.contract import Estimator, GlobalEstimator
 from .._core.estimators.neighborhood import LocalEstimator
 from .._options import MAX_NEIGHBORS
 from .blend import Blend
@@ -34,6 +34,11 @@ class Model(parts.Part):
     def local(self) -> LocalEstimator:
         """The estimator that fits the neighbours."""
         return next(each for each in self.estimators if isinstance(each, LocalEstimator))
+
+    @property
+    def guesser(self) -> GlobalEstimator:
+        """The first estimator that needs no neighbours."""
+        return next(each for each in self.estimators if isinstance(each, GlobalEstimator))
 
     def check(self) -> None:
         """Raise ValueError unless `fit` could have made a model like this one."""

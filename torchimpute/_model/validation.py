@@ -1,93 +1,125 @@
 """What the trial teaches: how to weigh the features and the estimates, and how sure to be."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from .._core.estimators.contract import Training
 from .._core.estimators.gaussian import is_narrow
 from .._core.estimators.local_ridge import LocalRidge
-from .._core.seeded import some_rows
-from . import fill
+from .._core.trial import Trial
+from . import inspection
 from .blend import Blend
 from .calibration import Calibration
-from .fill import Filler, Guess
+from .fill import Filler
+from .findings import Finding
 from .model import Model
 
-PASS_BUDGET = 2**14  # rows refreshed in all, though every table gets one pass
-MOST_PASSES = 4
-LEAST_GAIN = 0.01  # of the squared error, for another pass to be worth its time
-LEAST_LOSS = 1e-4  # of it, for a pass to be undone; a smaller one may be rounding
+ROUGH_NEIGHBORS = 24  # for the donors' guesses, which gain next to nothing from more
+SMALL = 2**13  # rows; a larger table gains too little from a second pass to pay for it
 RELEVANCE_ROWS = 1024
 LEAST_RELEVANCE = 0.05
 
 
-def refine(blind: Model, whole: Model, training: Training, std: bool) -> Model:
-    """Fill the donors' gaps again while the hidden cells gain, and give `whole` what was learnt."""
-    trial = training.encoded_trial
-    passes = min(MOST_PASSES, max(1, PASS_BUDGET // len(training.x))) * (not training.known.all())
-    others = training.x.index_fill(0, trial.rows, 0.0)  # the trial's rows are guessed anyway
-    least = torch.inf
-    for done in range(passes + 1):
-        filler = Filler.prepare(blind, training.options, training.backend)
-        if is_narrow(training) and (done == 0 or passes > 1):
-            filler = _learn_relevance(filler, training.trial.shown)
-        guess = fill.guess(training.trial.shown, filler)
-        blind = filler.model.replace(blend=Blend.fit(guess.estimates, trial, blind.encoding))
-        filler, z = filler._replace(model=blind), blind.blend(guess.estimates)
-        error = float((trial.squared_error(z) / training.variance).nanmean())
-        if not error > least * (1 + LEAST_LOSS):
-            best, best_guess = filler, guess
-        if done == passes or not error < least * (1 - LEAST_GAIN):
-            break
-        least, donors = error, _refresh(others, training.shown, filler)
-        donors[trial.rows] = donors[trial.rows].where(training.shown[trial.rows], z)
-        blind = _with_donors(blind, donors)
+class Outcome(NamedTuple):
+    """The estimators' answers at some cells of the trial, each feature's packed at its top."""
 
-    learnt = best.model.reference
-    donors = training.z.where(training.known, learnt.donors)
-    model = whole.replace(
-        reference=learnt.replace(donors=donors, known=training.known),
-        blend=best.model.blend,
-        calibration=_calibrate(best, best_guess, training) if std else whole.calibration,
-    )
-    if passes > 1:  # the hidden cells were a good part of a small table's evidence
-        filler = Filler.prepare(model, training.options, training.backend)
-        model = _with_donors(model, _refresh(training.x, training.known, filler))
-    return model
+    trial: Trial  # packed alike, and without the cells that the estimators had no say in
+    estimates: Tensor  # (depth, estimates, features)
+    variance: Tensor  # (depth, features)
+    slots: Tensor  # (rows, features) where each cell went; 0, which holds nothing, for the others
+    distances: Tensor  # (rows with a hidden cell,) to their nearest donors
+
+
+def refine(
+    blind: Model, whole: Model, training: Training, std: bool, noticed: list[Finding]
+) -> Model:
+    """Improve the donors' guesses, learn from the hidden cells, and hand that on to `whole`."""
+    trial, small, rough = training.encoded_trial, len(training.x) <= SMALL, None
+    if not training.known.all():
+        filler = _learn_relevance(_prepare(_roughened(blind), training), training)
+        outcome = _run(filler, training, ~training.shown[trial.rows])
+        rough = Blend.fit(outcome.estimates, outcome.trial, training.encoding)
+        filler = filler._replace(model=filler.model.replace(blend=rough))
+        others = training.concealed.conceal(training.x).index_fill_(0, trial.rows, 0.0)
+        donors = _refresh(others, training.shown, filler)
+        guessed = rough(outcome.estimates).gather(0, outcome.slots)
+        donors[trial.rows] = trial.truth.where(outcome.slots == 0, guessed)
+        blind = _with(blind, donors=donors, relevance=filler.model.reference.relevance)
+        del others, guessed, outcome
+
+    filler = _prepare(blind, training)
+    if small or rough is None:
+        filler = _learn_relevance(filler, training)
+    outcome = _run(filler, training, trial.hidden)
+    blend = Blend.fit(outcome.estimates, outcome.trial, training.encoding)
+    noticed += inspection.unpredictable(blend(outcome.estimates), outcome.trial, training)
+
+    donors = training.z.where(training.known, blind.reference.donors)
+    model = _with(whole, donors=donors, relevance=filler.model.reference.relevance)
+    if small and rough:  # the hidden cells were a good part of a small table's evidence
+        filler = _prepare(_roughened(model).replace(blend=rough), training)
+        model = _with(model, donors=_refresh(training.x, training.known, filler))
+    calibration = _calibrate(blend, outcome, training) if std else model.calibration
+    return model.replace(blend=blend, calibration=calibration)
 
 
 def calibrate_published(model: Model, chosen: Tensor, training: Training) -> Model:
     """The donors are the `chosen` rows. Without its hidden cells, none is its own neighbour."""
-    blind = model.replace(reference=model.reference.replace(known=training.shown[chosen]))
-    filler = Filler.prepare(blind, training.options, training.backend)
-    guess = fill.guess(training.trial.shown, filler)
-    return model.replace(calibration=_calibrate(filler, guess, training))
+    filler = _prepare(_with(model, known=training.shown[chosen]), training)
+    outcome = _run(filler, training, training.encoded_trial.hidden)
+    return model.replace(calibration=_calibrate(model.blend, outcome, training))
 
 
-def _calibrate(filler: Filler, guess: Guess, training: Training) -> Calibration:
-    trial = training.encoded_trial
-    trial = trial._replace(hidden=trial.hidden & ~guess.fallback[:, None])
-    z, raw = filler.model.blend(guess.estimates), filler.raw_variance(guess)
-    return Calibration.fit(z, raw, trial, training.encoding, training.variance)
+def _run(filler: Filler, training: Training, cells: Tensor) -> Outcome:
+    """Fill the trial's rows, and keep only the answers at `cells`, to spare memory."""
+    trial, slots = training.encoded_trial, cells.cumsum(0) * cells
+    depth, (count, width) = int(slots.max()) + 1, filler.model.blend.weights.shape
+    answers, tested = trial.truth.new_zeros(depth, count + 1, width), torch.zeros_like(cells)
+    distances = trial.truth.new_zeros(len(cells))
+
+    def work(x: Tensor, n_gaps: int, memory: int) -> tuple[Tensor, Tensor, Tensor]:
+        guess = filler.guess(filler.find_neighbors(x, n_gaps, memory))
+        both = torch.cat([guess.estimates, guess.variance[:, None]], 1)
+        return both, guess.unfounded, guess.distance
+
+    for rows, (both, unfounded, distance) in filler.over(work, training.trial.shown):
+        answers.scatter_(0, slots[rows, None].expand_as(both), both)
+        tested[rows], distances[rows] = trial.hidden[rows] & ~unfounded, distance
+    answers[0] = 0
+    truth, hidden = (
+        part.new_zeros(depth, width).scatter_(0, slots, part * cells)
+        for part in (trial.truth, tested)
+    )
+    packed = trial._replace(truth=truth, hidden=hidden)
+    return Outcome(packed, answers[:, :-1], answers[:, -1], slots, distances[tested.any(1)])
 
 
-def _learn_relevance(filler: Filler, x: Tensor) -> Filler:
+def _calibrate(blend: Blend, outcome: Outcome, training: Training) -> Calibration:
+    raw = outcome.variance + blend.disagreement(outcome.estimates)
+    return Calibration.fit(
+        blend(outcome.estimates), raw, outcome.distances, outcome.trial, training
+    )
+
+
+def _learn_relevance(filler: Filler, training: Training) -> Filler:
     """Relevance is each feature's squared mean local slope on a gap, scaled to a mean of 1."""
-    model, width = filler.model, len(filler.model.encoding.source)
-    run, local = filler.backend.twin("slopes", LocalRidge.slopes), model.local
+    if not is_narrow(training):
+        return filler
+    run, local = filler.backend.twin("slopes", LocalRidge.slopes), filler.model.local
     assert isinstance(local, LocalRidge)
 
     def work(x: Tensor, n_gaps: int, memory: int) -> tuple[Tensor, Tensor]:
         rows = filler.find_neighbors(x, n_gaps, memory)
         return run(local, rows), (~rows.observed).double().T @ rows.observed.double()
 
-    slopes = pairs = model.reference.donors.new_zeros(width, width)
-    for _, (summed, counted) in filler.over(work, x[some_rows(len(x), RELEVANCE_ROWS, x.device)]):
+    slopes = pairs = training.z.new_zeros(len(training.mean), len(training.mean))
+    for _, (summed, counted) in filler.over(work, training.trial.shown[:RELEVANCE_ROWS]):
         slopes, pairs = slopes + summed, pairs + counted
     squares = (slopes / pairs.clamp_min(1)).square() + 1e-12  # a lesser slope is rounding
     relevance = squares / squares.mean(1, keepdim=True) + LEAST_RELEVANCE
-    reference = model.reference.replace(relevance=relevance)
-    return filler._replace(model=model.replace(reference=reference))
+    return filler._replace(model=_with(filler.model, relevance=relevance))
 
 
 def _refresh(x: Tensor, known: Tensor, filler: Filler) -> Tensor:
@@ -103,5 +135,14 @@ def _refresh(x: Tensor, known: Tensor, filler: Filler) -> Tensor:
     return donors
 
 
-def _with_donors(model: Model, donors: Tensor) -> Model:
-    return model.replace(reference=model.reference.replace(donors=donors))
+def _prepare(model: Model, training: Training) -> Filler:
+    return Filler.prepare(model, training.options, training.backend)
+
+
+def _roughened(model: Model) -> Model:
+    return _with(model, n_neighbors=min(model.reference.n_neighbors, ROUGH_NEIGHBORS))
+
+
+def _with(model: Model, **fields: Tensor | int | None) -> Model:
+    """The model with these fields of its reference changed."""
+    return model.replace(reference=model.reference.replace(**fields))

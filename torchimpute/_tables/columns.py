@@ -52,12 +52,32 @@ def passed(columns: Sequence[Column]) -> dict[Label, str]:
     return {column.name: column.reason for column in columns if column.role == "passed"}
 
 
+def printable(name: object) -> str:
+    """A name on one line, without the characters that a terminal would obey."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(name))
+
+
 def listing(names: Sequence[Label], most: int = 8) -> str:
     """As in "column 'a'", or "columns 1, 2 and 5"."""
     words = [repr(name) for name in names[:most]]
     if len(names) > most:
         words.append(f"{len(names) - most:,} more")
     return f"columns {', '.join(words[:-1])} and {words[-1]}" if words[1:] else f"column {words[0]}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def locate(column: int | str, names: Sequence[Label], option: str) -> int:
+    """The position of a column that an option gives by name or by position."""
+    width = len(names)
+    if not (column in names if isinstance(column, str) else -width <= column < width):
+        raise ValueError(
+            f"{option} names column {column!r}, which the table does not have; use positions "
+            f"from 0 to {width - 1}, or the names in a data frame"
+        )
+    return names.index(column) if isinstance(column, str) else column % width
 
 
 def by_reason(reasons: Mapping[Any, str], most: int = 8) -> list[str]:

@@ -1,7 +1,7 @@
 """From a pandas, Polars or Arrow frame to a table of floats, and back. Narwhals does the rest."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -102,29 +102,55 @@ def concat(frames: list[Any]) -> Any:
     )
 
 
-def blanked(data: Any, marker: Any) -> Any:
-    """The frame with null wherever a cell equals `marker`. pandas integers become nullable."""
-    nw, frame, changed = narwhals(), wrap(data), []
+def blanked(frame: Any, markers: Mapping[Label, Sequence[Any]]) -> Any:
+    """A Narwhals frame with null at each column's markers. pandas integers become nullable."""
+    nw, changed = narwhals(), []
     for one in frame.iter_columns():
-        text = one.dtype in (nw.String, nw.Categorical, nw.Enum)
-        if not (text if isinstance(marker, str) else one.dtype.is_numeric()):
+        own = markers.get(label(one.name), ())
+        marked = _equals_any(one, own) if own else None
+        if marked is None or not marked.any():
             continue
-        marked = (_decoded(one) == marker).fill_null(False)
-        if marked.any():
-            if one.implementation.is_pandas() and one.dtype.is_integer():
-                one = nw.from_native(one.to_native().convert_dtypes(), series_only=True)
-            pair = one.alias("cells").to_frame().with_columns(marked=marked)
+        if one.implementation.is_pandas():
+            native = one.to_native()
+            native = native.convert_dtypes() if one.dtype.is_integer() else native
+            changed.append(nw.from_native(native.mask(marked), series_only=True))
+        else:
+            pair = one.alias("cells").to_frame().with_columns(marked=_like(one, marked))
             cells = pair.select(nw.when(~nw.col("marked")).then("cells"))["cells"]
             changed.append(cells.alias(one.name))
-    return _replace(frame, changed)
+    return wrap(_replace(frame, changed)) if changed else frame
 
 
-def read(frame: Any, columns: Sequence[Column], name: str = "x") -> Frame:
-    """The used `columns` of a Narwhals frame, matched by name."""
-    columns, every = used(columns), list(frame.iter_columns())
-    series = [every[j] for j in _positions(frame, [column.name for column in columns], name)]
+def _equals_any(series: Any, markers: Sequence[Any]) -> np.ndarray:
+    """A text marker matches text, and a number matches numbers in the column's own precision."""
+    cells = series if series.implementation.is_pandas() else _decoded(series)
+    if cells.dtype.is_numeric():
+        kind = np.float32 if cells.dtype == narwhals().Float32 else float
+        marked, present = np.zeros(len(cells), bool), ~cells.is_null().to_numpy()
+        numbers = np.array([marker for marker in markers if not isinstance(marker, str)], kind)
+        marked[present] = np.isin(floats(cells), numbers)
+        return marked
+    if cells.dtype.is_boolean() or cells.dtype.is_temporal() or cells.dtype.is_nested():
+        return np.zeros(len(cells), bool)
+    if cells.implementation.is_pandas():
+        return cells.to_native().isin(markers).to_numpy(bool)
+    texts = [marker for marker in markers if isinstance(marker, str)] * (
+        cells.dtype == narwhals().String
+    )
+    return cells.is_in(texts).fill_null(False).to_numpy() if texts else np.zeros(len(cells), bool)
+
+
+def read(frame: Any, columns: Sequence[Column], name: str = "x", blank: Any = None) -> Frame:
+    """The used `columns` of a Narwhals frame, matched by name.
+
+    The values come from `blank`, if there is such a copy with further gaps.
+    """
+    columns = used(columns)
+    positions = _positions(frame, [column.name for column in columns], name)
+    every, values = (list(own.iter_columns()) for own in (frame, frame if blank is None else blank))
+    series = [every[j] for j in positions]
     x = np.full((len(frame), len(columns)), np.nan)
-    for j, (one, column) in enumerate(zip(series, columns, strict=True)):
+    for j, (one, column) in enumerate(zip((values[j] for j in positions), columns, strict=True)):
         present = ~one.is_null().to_numpy()
         if present.any():
             x[present, j] = _codes(one, column) if column.categories else _numbers(one, name)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .._core.encodings import MAX_FEATURES
 from .._options import Options
-from . import frames, streams
+from . import frames, markers, streams
 from .arrays import Table, read_array, refuse_infinity
-from .columns import Column, Label, by_reason, classify, label, passed, used
+from .columns import Column, Label, by_reason, classify, label, locate, passed, used
 from .frames import Frame, is_frame
 
 
@@ -35,8 +35,7 @@ def prepare(data: Any, observed: Any, options: Options, name: str) -> Prepared:
     if is_frame(data):
         frame = _wrap(data, observed)
         _demand_table(frame.shape, name)
-        columns = _survey(frame, options)
-        rows = frames.read(frame, columns, name)
+        rows, columns = _read_new(frame, options, name)
         x, names, options = rows.x, rows.names, _for_used(options, columns)
         categorical = [j for j, column in enumerate(rows.columns) if column.role == "category"]
     else:
@@ -44,32 +43,55 @@ def prepare(data: Any, observed: Any, options: Options, name: str) -> Prepared:
         _demand_table((*table.leading, table.x.shape[1]), name)
         x, names, columns = table.x.detach(), list(range(table.x.shape[1])), None
         categorical = _positions(options, names)
+        x = markers.blank(x, markers.as_table(markers.for_columns(options, names), None))
     refuse_infinity(x, name, names)
     return Prepared(x, names, columns, categorical, options, numbers)
 
 
-def read_like(
-    data: Any, observed: Any, columns: Sequence[Column] | None, width: int
-) -> Table | Frame:
-    """Rows with the `columns` of a fitted frame, by name, or else with `width` of them."""
-    if isinstance(data, Tensor) or not is_frame(data):
-        table = read_array(data, observed)
-        _demand_width(table.x.shape[1], width)
-        return table
-    frame = _wrap(data, observed)
-    if columns is None:
-        _demand_width(frame.shape[1], width)
-    rows = frames.read(frame, columns or [Column(label(name), "number") for name in frame.columns])
-    refuse_infinity(rows.x, "x", rows.names)
-    return rows
+class Reader:
+    """Reads rows with the `columns` of a fitted frame, by name, or else with `width` of them."""
+
+    def __init__(self, columns: Sequence[Column] | None, width: int, options: Options) -> None:
+        self.columns, self.width = columns, width
+        names = [column.name for column in columns] if columns else range(width)
+        self.markers = markers.for_columns(options, names)
+        self.numeric_markers = markers.as_table(self.markers, columns)
+
+    def __call__(self, data: Any, observed: Any = None) -> Table | Frame:
+        if isinstance(data, Tensor) or not is_frame(data):
+            table = read_array(data, observed)
+            _demand_width(table.x.shape[1], self.width)
+            return table._replace(x=markers.blank(table.x, self.numeric_markers))
+        frame = _wrap(data, observed)
+        if self.columns is None:
+            _demand_width(frame.shape[1], self.width)
+        columns = self.columns or [Column(label(name), "number") for name in frame.columns]
+        rows = self.frame(frame, columns, "x")
+        refuse_infinity(rows.x, "x", rows.names)
+        return rows
+
+    def frame(self, frame: Any, columns: Sequence[Column], name: str) -> Frame:
+        """`columns` stand for the used ones, in their order, under the names in this frame."""
+        own = self.markers
+        if own and self.columns:
+            own = [m for m, c in zip(own, self.columns, strict=True) if c.role != "passed"]
+        by_name = dict(zip((column.name for column in used(columns)), own, strict=False))
+        return frames.read(frame, columns, name, frames.blanked(frame, by_name) if own else None)
 
 
 def read_alone(data: Any, observed: Any, options: Options) -> Table | Frame:
     """A table that no reference gives a meaning to."""
     if not is_frame(data):
         return read_array(data, observed)
-    frame = _wrap(data, observed)
-    return frames.read(frame, _survey(frame, options))
+    return _read_new(_wrap(data, observed), options, "x")[0]
+
+
+def _read_new(frame: Any, options: Options, name: str) -> tuple[Frame, tuple[Column, ...]]:
+    names = [label(own) for own in frame.columns]
+    own = dict(zip(names, markers.for_columns(options, names), strict=False))
+    blank = frames.blanked(frame, own) if own else frame
+    columns = _survey(blank, options)
+    return frames.read(frame, columns, name, blank), columns
 
 
 def _demand_width(found: int, width: int) -> None:
@@ -113,15 +135,7 @@ def _survey(frame: Any, options: Options) -> tuple[Column, ...]:
 
 def _positions(options: Options, names: Sequence[Label]) -> list[int]:
     """Where the columns named in `categorical` are."""
-    positions, width = [], len(names)
-    for column in options.categorical or ():
-        if not (column in names if isinstance(column, str) else -width <= column < width):
-            raise ValueError(
-                f"categorical names column {column!r}, which the table does not have; use "
-                f"positions from 0 to {width - 1}, or the names in a data frame"
-            )
-        positions.append(names.index(column) if isinstance(column, str) else column % width)
-    return positions
+    return [locate(column, names, "categorical") for column in options.categorical or ()]
 
 
 def _for_used(options: Options, columns: Sequence[Column]) -> Options:

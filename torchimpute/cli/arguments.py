@@ -20,6 +20,7 @@ IN_A_SHELL = {  # what differs from the library
     "device": "auto (the default: CUDA where there is one), cpu, cuda or cuda:N.",
     "max_reference": f"The default is {DEFAULT_CAP:,}.",
     "memory_limit": "Sizes such as 500M and 2G work too.",
+    "missing_values": "Write -999 or q1=98,99; it may be repeated. A model keeps them.",
     "progress": "On in a terminal.",
 }
 
@@ -86,6 +87,13 @@ def _parser() -> Parser:
 
     add = command("evaluate", "", "Hide known cells, and score their fills.").add_argument
     add("--hide", type=float, default=0.1, metavar="SHARE", help="of the known cells (0.1)")
+    add(
+        "--gaps",
+        default="alike",
+        metavar="KIND",
+        help="what to hide: alike (the table's own gaps; the default), random, runs, low, high, or "
+        "a .npy, CSV or Parquet file of IN's shape that is true or 1 at the cells to hide",
+    )
     add("--seed", type=int, default=0, help="picks the hidden cells (0)")
     add("--json", action="store_true", help="print JSON rather than a table")
     add("--plot", metavar="FILE", help="draw the gaps and the fills as PNG, SVG or PDF")
@@ -136,7 +144,7 @@ def _add_options(parser: ArgumentParser) -> None:
         elif isinstance(field.default, bool):
             kind["action"] = BooleanOptionalAction
         else:
-            kind = COLUMNS if name == "categorical" else {"type": _literal, "metavar": "VALUE"}
+            kind = SPECIAL.get(name, {"type": _literal, "metavar": "VALUE"})
         words = f"{HELP[name]} {IN_A_SHELL.get(name, '')}".replace("%", "%%")
         group.add_argument(flag(name), default=SUPPRESS, help=words, **kind)
 
@@ -154,6 +162,14 @@ def _literal(text: str) -> Any:
 def _names(text: str) -> list[str]:
     """A name that holds a comma goes in double quotes."""
     return [name.strip() for name in next(csv.reader([text], skipinitialspace=True))]
+
+
+def _markers(text: str) -> tuple[str | None, list[Any]]:
+    """A column, if one is named, and its markers: each as text and, if it is one, as a number."""
+    column, named, values = text.rpartition("=")
+    markers: list[Any] = _names(values)
+    markers += [number for number in map(_literal, markers) if type(number) in (int, float)]
+    return column if named else None, markers
 
 
 def _count(text: str) -> int:
@@ -178,3 +194,7 @@ def _encoding(text: str) -> str:
 
 
 COLUMNS: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "COLUMNS"}
+SPECIAL: dict[str, dict[str, Any]] = {
+    "categorical": COLUMNS,
+    "missing_values": {"type": _markers, "action": "append", "metavar": "[COLUMN=]VALUES"},
+}

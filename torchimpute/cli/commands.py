@@ -8,12 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow.csv
+import pyarrow.parquet as pq
 
 from .._extras import require
 from .._model import saving
 from .._options import Options
-from ..evaluation import run_trial
+from ..evaluation import KINDS, run_trial
 from . import folders, learning, summary
 from .convert import converting, is_conversion
 from .filling import BatchFiller
@@ -101,13 +105,39 @@ def _evaluate(source: Source, flags: Namespace) -> Outcome:
         require("matplotlib", "plot")
         check_writable(flags.plot)
     given = learning.training_data(source, flags)
-    found, noticed = run_trial(given.table, flags.hide, flags.seed)
+    found, noticed = run_trial(
+        given.table, _gaps(source, given.names, flags), flags.hide, flags.seed
+    )
     if flags.plot:
         with new_file(flags.plot) as file:
             found.plot().savefig(file, format=kind)
     report = {"rows": found.rows, "scores": found.scores, "passed": given.alone}
+    report |= {"overall": found.overall, "gaps": found.gaps, "caveat": found.caveat}
     print(json.dumps(report, indent=1) if flags.json else found, flush=True)
     return Outcome([], given.alone, given.notes + given.describe(noticed))
+
+
+def _gaps(source: Source, names: list[str], flags: Namespace) -> Any:
+    """A kind of gap, or the mask in a file, for the columns with these names."""
+    if flags.gaps in KINDS or not os.path.isfile(flags.gaps):
+        return flags.gaps
+    if flags.gaps.lower().endswith(".npy"):
+        cells = np.load(flags.gaps)
+        every = source.names
+    else:
+        parquet = flags.gaps.lower().endswith(".parquet")
+        table = pq.read_table(flags.gaps) if parquet else pyarrow.csv.read_csv(flags.gaps)
+        cells, every = np.column_stack(table.columns), table.column_names
+    if (
+        cells.shape[1:] != (len(every),)
+        or set(names) - set(every)
+        or not ((cells == 0) | (cells == 1)).all()
+    ):
+        raise ValueError(
+            f"{flags.gaps} is not a mask for {source.label}; give it the same columns, with true "
+            "or 1 at the cells to hide and false or 0 elsewhere"
+        )
+    return cells[:, [every.index(name) for name in names]].astype(bool)
 
 
 @contextmanager

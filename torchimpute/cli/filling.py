@@ -53,7 +53,7 @@ class BatchFiller:
         )
 
     def fill(self, table: pa.Table) -> Filled:
-        rows = frames.read(frames.wrap(table), self.columns, "the file")
+        rows = self.fitted.read.frame(frames.wrap(table), self.columns, "the file")
         found = fill.explain(rows.x, self.fitted.filler(rows.x))
         missing, std = rows.x.isnan().numpy() & self._written, found.std.numpy()
         fallbacks = int((found.fallback.numpy() & missing.any(1)).sum())

@@ -21,6 +21,7 @@ from .formats import open_source
 from .source import Source, bar, resolve
 
 AT_FILL = (*RUNTIME, "add_indicator")  # the options that a saved model leaves open
+BY_COLUMN = ("categorical", "missing_values")
 
 
 class TrainingData(NamedTuple):
@@ -33,7 +34,7 @@ class TrainingData(NamedTuple):
     notes: list[str]
 
     def describe(self, noticed: list[Finding]) -> list[str]:
-        return [_notices.describe(finding, self.table.names) for finding in noticed]
+        return [_notices.describe(finding, self.table.names, shell=True) for finding in noticed]
 
 
 class Model(NamedTuple):
@@ -45,7 +46,7 @@ class Model(NamedTuple):
 
 def options_of(flags: Namespace) -> dict[str, Any]:
     """The library's options, apart from those that name columns."""
-    options = {name: value for name, value in flags.options.items() if name != "categorical"}
+    options = {name: value for name, value in flags.options.items() if name not in BY_COLUMN}
     if options.get("device", "auto") == "auto":
         cuda = torch.cuda.is_available() and options.get("backend") != "numba"
         options["device"] = "cuda" if cuda else "cpu"
@@ -73,6 +74,8 @@ def training_data(
         raise ValueError(f"{source.label} has no column to learn from: {reasons}")
     if categorical:
         options["categorical"] = [names.index(name) for name in categorical if name in names]
+    if markers := flags.options.get("missing_values"):
+        options["missing_values"] = _markers(markers, source.names, names)
     if isinstance(bounds := options.get("bounds"), tuple | list):
         options["bounds"] = [_subset(side, source.names, names) for side in bounds]
     most = options.get("max_reference") or DEFAULT_CAP
@@ -158,6 +161,16 @@ def _selected(source: Source, flags: Namespace) -> list[str]:
     wanted = set(resolve(flags.columns, source.names, "--columns") or source.names)
     wanted -= set(resolve(flags.exclude, source.names, "--exclude"))
     return [name for name in source.names if name in wanted]
+
+
+def _markers(given: list[tuple[str | None, Any]], every: list[str], kept: list[str]) -> Any:
+    """The values of --missing-values, by position among the columns that are kept."""
+    found: dict[int, list[Any]] = {}
+    for column, values in given:
+        for name in kept if column is None else resolve([column], every, "--missing-values"):
+            if name in kept:
+                found.setdefault(kept.index(name), []).extend(values)
+    return found
 
 
 def _subset(side: Any, names: list[str], kept: list[str]) -> Any:

@@ -3,26 +3,25 @@
 import sys
 from collections.abc import Iterable
 
-from .._tables.columns import Column, by_reason, listing
-from ..evaluation import printable
+from .._tables.columns import Column, by_reason, counted, listing, printable
 from .filling import Tally
 
 
 def filled(tally: Tally, columns: list[Column]) -> list[str]:
     counts = {printable(c.name): f"{n:,}" for c in columns if (n := tally.cells[str(c.name)])}
     width = max((len(name + count) for name, count in counts.items()), default=0) + 2
-    lines = [f"Filled {_count(tally.cells.total(), 'cell')} in {_count(tally.rows, 'row')}."]
+    lines = [f"Filled {counted(tally.cells.total(), 'cell')} in {counted(tally.rows, 'row')}."]
     lines += [f"  {name}{count.rjust(width - len(name))}" for name, count in counts.items()]
     if tally.fallbacks:
         lines.append(
-            f"Fallbacks: {_count(tally.fallbacks, 'row')} had no evidence or no neighbours, and "
+            f"Fallbacks: {counted(tally.fallbacks, 'row')} had no evidence or no neighbours, and "
             "got means or the most frequent categories."
         )
     return lines
 
 
 def fitted(rows: int, columns: list[Column]) -> list[str]:
-    lines = [f"Fitted on {_count(rows, 'row')}."]
+    lines = [f"Fitted on {counted(rows, 'row')}."]
     for role, title in (("number", "Numbers"), ("category", "Categories")):
         if names := [column.name for column in columns if column.role == role]:
             lines.append(f"{title}: {listing(names, 20)}.")
@@ -34,7 +33,3 @@ def say(lines: list[str], alone: dict[str, str], notes: Iterable[str]) -> None:
     lines += dict.fromkeys(notes)
     if lines:
         print(*lines, sep="\n", file=sys.stderr)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

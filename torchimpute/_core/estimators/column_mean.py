@@ -8,20 +8,15 @@ from torch import Tensor
 from ..backend import Backend
 from ..parts import Form
 from .contract import GlobalEstimator, Training
-from .gaussian import is_narrow
 
 
 @dataclass(frozen=True, eq=False)
 class ColumnMean(GlobalEstimator):
-    """Each feature's mean, for tables too wide for the Gaussian."""
+    """Each feature's mean, which is the best fill where the other columns tell nothing."""
 
     name = "column_mean"
 
     mean: Annotated[Tensor, Form("features")]
-
-    @classmethod
-    def applies(cls, training: Training) -> bool:
-        return not is_narrow(training)
 
     @classmethod
     def fit(cls, training: Training) -> Self:

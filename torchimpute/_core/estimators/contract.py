@@ -15,7 +15,7 @@ from ..backend import Backend
 from ..donors import Reference
 from ..encodings import Encoding
 from ..parts import Part
-from ..trial import Hiding, Trial
+from ..trial import Hiding, Trial, trial_rows
 
 
 @dataclass(frozen=True)
@@ -33,19 +33,26 @@ class Training:
     backend: Backend
 
     @cached_property
+    def concealed(self) -> Trial:
+        """Every row that hides a cell. Made on demand: the paper's methods can do without."""
+        trial, live = self.hiding(self.x), self.encoding.scale[self.encoding.first] > 0
+        return trial._replace(hidden=trial.hidden & live)
+
+    @cached_property
     def trial(self) -> Trial:
-        """Made when it is first needed, since the paper's methods can do without."""
-        return Trial.of(self.x, self.hiding)
+        """Those of them that are filled and scored."""
+        return self.concealed.select(slice(trial_rows(self.z.shape[1])))
 
     @cached_property
     def encoded_trial(self) -> Trial:
-        return self.trial.encoded(self.encoding)
+        rows, _, hidden, copies = self.trial
+        return Trial(rows, self.z[rows], hidden[:, self.encoding.source], copies)
 
     @cached_property
     def shown(self) -> Tensor:
-        """`known` without the trial's hidden cells."""
-        rows, _, hidden = self.encoded_trial
-        return self.known.index_copy(0, rows, self.known[rows] & ~hidden)
+        """`known` without the hidden cells."""
+        rows, hidden = self.concealed.rows, self.concealed.hidden
+        return self.known.index_copy(0, rows, self.known[rows] & ~hidden[:, self.encoding.source])
 
 
 class Rows(NamedTuple):

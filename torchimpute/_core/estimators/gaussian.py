@@ -15,11 +15,11 @@ from ..parts import Form
 from .contract import GlobalEstimator, Training
 
 WIDEST = 256  # features; a wider table never forms a features × features matrix
-COOLING = 0.55  # the shrinkage falls by this factor at each step, from 1 down to about 1e-9
-MOST_STEPS = 36
+COOLING = 0.4  # the shrinkage falls by this factor at each step, from 1 down to about 1e-9
+MOST_STEPS = 24
 PATIENCE = 2  # steps without a gain
 LEAST_GAIN = 0.003  # of the squared error
-UNCHECKED_STEPS = 5  # where there are too few hidden cells to judge by
+UNCHECKED_STEPS = 4  # where there are too few hidden cells to judge by
 FEWEST_CELLS = 10
 
 
@@ -50,7 +50,7 @@ class Gaussian(GlobalEstimator):
         So a table that is almost exactly linear keeps its exactness, and a short or noisy one
         stays regularized.
         """
-        rows, z, hidden = training.encoded_trial
+        rows, z, hidden, _ = training.encoded_trial
         shown = training.shown[rows]
         judged = int(hidden.sum()) >= FEWEST_CELLS
         model = cls._maximize(z.where(shown, training.mean), 0.0, 1.0, training)
@@ -66,7 +66,7 @@ class Gaussian(GlobalEstimator):
         return best
 
     def refit(self, training: Training) -> Self:
-        rows, z, _ = training.encoded_trial
+        rows, z, *_ = training.encoded_trial
         model = self
         for _step in range(2):
             filled, spread = model._expect(z, training.known[rows], training)

@@ -1,9 +1,11 @@
 """The Numba back end as a whole."""
 
+from types import SimpleNamespace
+from typing import Any
+
 import torch
 
 from ..._core.backend import Backend
-from ..._core.donors import Reference
 from ..._core.estimators.contract import Rows
 from ..._core.estimators.published import NeighborMean
 from . import gaussian, local, search
@@ -23,6 +25,6 @@ def load() -> Backend:
     z, observed = donors[:1], donors[:1] > 0
     gaussian.condition(z, observed, z[0], donors, 1, True)
     found = search.Search(donors, None, 1)(z, z, ~observed, 2**20)
-    reference = Reference(donors, None, found[0], z[0], z[0], None, 1, False)
+    reference: Any = SimpleNamespace(donors=donors, known=None, relevance=None)
     local.predict(NeighborMean(True), Rows(z, observed, z, found, 1, 2**20, reference, backend))
     return backend

@@ -1,0 +1,82 @@
+"""`missing_values`, in every front."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import torch
+from generators import numbers
+
+from torchimpute import Imputer, evaluate, impute
+from torchimpute.sklearn import LLSImputer
+
+X = numbers(80).round()
+CODED = np.where(np.isnan(X), [-999.9, 99, 99, np.nan], X)
+MARKERS = {0: -999.9, 1: [98, 99], -2: 99}
+
+
+@pytest.mark.parametrize("markers", [MARKERS, [99, -999.9], {99, -999.9}], ids=str)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_arrays(markers, dtype):
+    x, coded = X.astype(dtype), CODED.astype(dtype)
+    assert (impute(coded, missing_values=markers) == impute(x)).all()
+    assert (LLSImputer(missing_values=markers).fit_transform(coded) == impute(x)).all()
+    assert evaluate(coded, missing_values=markers).scores == evaluate(x).scores
+    assert (coded == CODED.astype(dtype))[:, :3].all()
+
+
+def test_a_marker_touches_only_its_column():
+    coded = CODED.copy()
+    coded[0, 3] = 99
+    assert impute(coded, missing_values=MARKERS)[0, 3] == 99
+
+
+def test_a_layer_keeps_its_markers_when_saved_or_exported(tmp_path):
+    imputer, x = Imputer(missing_values=MARKERS, add_indicator=True).fit(CODED), torch.tensor(CODED)
+    imputer.save(tmp_path / "imputer.pt")
+    expected = impute(torch.tensor(X), add_indicator=True)
+    exported = torch.export.export(imputer, (x,), strict=True).module()
+    for layer in (imputer, Imputer.load(tmp_path / "imputer.pt"), exported):
+        assert layer(x).equal(expected)
+    assert imputer.explain(x).missing.equal(torch.tensor(X).isnan())
+
+
+@pytest.mark.filterwarnings("ignore:Passed through")
+@pytest.mark.parametrize("kind", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_frames_keep_their_types_and_the_columns_that_pass_through(kind):
+    size = np.where(np.isnan(X[:, 2]), "?", np.where(X[:, 2] > 50, "big", "small"))
+    cells = {"id": np.arange(80) + 50, "a": X[:, 3], "b": CODED[:, 1].astype(int), "size": size}
+    imputer = Imputer(missing_values=[99, "?", 0]).fit(kind(cells))
+    filled = pl.DataFrame(imputer(kind(cells)))
+    assert filled.schema == pl.DataFrame(cells).schema and (filled["id"] == cells["id"]).all()
+    assert 99 not in filled["b"] and set(filled["size"]) == {"big", "small"}
+    assert imputer(torch.tensor([[50.0, 99, 0]]))[0].tolist()[::2] == [50, 0]  # 0 stands for "big"
+
+
+def test_the_command_line(shell):
+    pd.DataFrame(X, columns=list("abcd")).to_csv("plain.csv", index=False)
+    pd.DataFrame(CODED, columns=list("abcd")).to_csv("in.csv", index=False)
+    assert "'a' (-999.9)" in (said := shell("fill", "in.csv", "-o", "out.csv").err)
+    assert "--missing-values" in said
+    flags = ["--missing-values", "-999.9", "--missing-values=b=98,99", "--missing-values", "2=99"]
+    shell("fill", "plain.csv", "-o", "expected.csv")
+    shell("fit", "in.csv", "-o", "model.pt", *flags)
+    for how in (flags, ["--model", "model.pt"]):
+        shell("fill", "in.csv", "-o", "out.csv", *how)
+        assert Path("out.csv").read_text() == Path("expected.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("markers", "words"),
+    [
+        ({"q1": 9}, "missing_values names column 'q1'"),
+        ([[1, 2, 3]], "not valid"),
+        (int, "not valid"),
+    ],
+)
+def test_wrong_markers_are_refused(markers, words):
+    with pytest.raises(ValueError, match=words):
+        impute(X, missing_values=markers)
