@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from scipy.signal import lfilter
 
 
 def gappy(rows=80, columns=4, missing=0.2, seed=0):
@@ -44,6 +45,26 @@ def surface(rows, columns, dimensions):
     x = rng.normal(size=(rows, dimensions)) @ rng.normal(size=(dimensions, columns))
     x = np.tanh(x / np.sqrt(dimensions))
     return (x / x.std(0) + rng.normal(scale=0.05, size=x.shape)).astype(np.float32)
+
+
+def sensors(steps, columns=3, units=1, seed=0):
+    """Hourly readings that drift together and follow the day; (units, steps, columns)."""
+    rng, hours = np.random.default_rng(seed), np.arange(steps)[:, None]
+    shocks = rng.normal(size=(units, steps, columns)) + rng.normal(size=(units, steps, 1))
+    drift = lfilter([0.2], [1, -0.97], shocks, axis=1)
+    return (
+        20
+        + drift
+        + np.sin(2 * np.pi * hours / 24 + np.arange(columns))
+        + rng.normal(size=(units, 1, columns))
+    )
+
+
+def with_outages(x, share=0.1, length=12, seed=1):
+    """(..., steps, columns) with each column lost in runs of `length` steps."""
+    shape = (*x.shape[:-2], x.shape[-2] // length + 1, x.shape[-1])
+    lost = np.repeat(np.random.default_rng(seed).random(shape) < share, length, -2)
+    return np.where(lost[..., : x.shape[-2], :], np.nan, x)
 
 
 def with_gaps(x, share=0.2, rng=1):

@@ -1,12 +1,13 @@
 """What `fit` noticed, in words."""
 
 import inspect
+import shlex
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
 from ._model import findings
 from ._model.findings import Finding
-from ._tables.columns import Label, by_reason, counted, listing
+from ._tables.columns import GROUP, TIME, Label, by_reason, counted, listing
 
 
 def describe(finding: Finding, names: Sequence[Label], shell: bool = False) -> str:
@@ -50,6 +51,15 @@ def describe(finding: Finding, names: Sequence[Label], shell: bool = False) -> s
                 f"together, such as {named(example)}. Neither can inform the other's fills; add "
                 "rows that have both."
             )
+        case findings.UnusedContext(time, group):
+            given = {name: value for name, value in (("time", time), ("group", group)) if value}
+            spelt = (
+                f"--{k} {shlex.quote(str(v))}" if shell else f"{k}={v!r}" for k, v in given.items()
+            )
+            return (
+                "The rows were treated as independent. If they follow one another in time, or "
+                f"belong to units, pass {(' ' if shell else ', ').join(spelt)} for better fills."
+            )
         case findings.Unpredictable(columns, gaps):
             return (
                 f"Nothing clearly beats the mean in {named(columns)}, so expect no better of "
@@ -66,7 +76,7 @@ def describe(finding: Finding, names: Sequence[Label], shell: bool = False) -> s
 def warn(noticed: list[Finding], names: Sequence[Label], passed: Mapping[Label, str]) -> None:
     """One warning for it all, at the line where the user's code called into the libraries."""
     notices = [describe(finding, names) for finding in noticed]
-    if passed:
+    if passed := {name: why for name, why in passed.items() if why not in (TIME, GROUP)}:
         reasons = ", ".join(by_reason(passed))
         notices.insert(0, f"Passed through, neither used nor filled: {reasons}.")
     libraries = ("torchimpute", "torch", "sklearn", "joblib")

@@ -1,7 +1,9 @@
 """The options that every front takes: defined, documented and checked once."""
 
+import datetime
 import inspect
 import math
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -18,6 +20,18 @@ CHOICES = {
 }
 MAX_NEIGHBORS = 1024
 MIN_MEMORY = 2**20
+SECONDS = {
+    word: seconds
+    for words, seconds in [
+        ("ms millisecond", 0.001),
+        ("s sec second", 1),
+        ("min minute", 60),
+        ("h hr hour", 3600),
+        ("d day", 86_400),
+        ("w week", 604_800),
+    ]
+    for word in words.split()
+}
 RUNTIME = ("backend", "device", "memory_limit", "progress")  # the machine's options: never saved
 
 Bound = float | Sequence[float] | None
@@ -52,6 +66,18 @@ class Options:
     categorical: Sequence[int | str] | None = _option(
         None, "Positions or names of the columns that hold categories."
     )
+    time: bool | int | str | Sequence[int | str] | None = _option(
+        None,
+        "The column that orders the rows (dates, times or numbers), or a column of dates and one "
+        "of times. True is a pandas time index, or else the rows' own order.",
+    )
+    group: int | str | Sequence[int | str] | None = _option(
+        None, "The column or columns that name a unit, such as a patient or a station."
+    )
+    max_gap: int | str | datetime.timedelta | None = _option(
+        None, 'With time: leave longer runs unfilled. A count of steps, or a duration such as "6h".'
+    )
+    causal: bool = _option(False, "With time: a fill uses no later step of the same call.")
     missing_values: Any = _option(
         None,
         'Further values that mean "missing": one, a list, or either in a mapping by column, as in '
@@ -77,7 +103,7 @@ class Options:
             object.__setattr__(self, name, _plain(getattr(self, name)))
         for name, choices in CHOICES.items():
             self._demand(name, getattr(self, name) in choices, f"use one of {choices}")
-        for name in ("standardize", "add_indicator", "progress"):
+        for name in ("standardize", "add_indicator", "progress", "causal"):
             self._demand(name, isinstance(getattr(self, name), bool), "use True or False")
         for name, least, most, rule in (
             ("n_neighbors", 1, MAX_NEIGHBORS, f"a whole number from 1 to {MAX_NEIGHBORS}"),
@@ -104,6 +130,7 @@ class Options:
             and all(type(column) in (int, str) for column in self.categorical or ()),
             "use a list of column positions or names",
         )
+        self._check_context()
         markers = [value for _, values in by_column(self.missing_values) for value in values]
         self._demand(
             "missing_values",
@@ -118,6 +145,28 @@ class Options:
         if unknown := sorted(keywords.keys() - HELP.keys()):
             raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(HELP)}")
         return cls(**keywords)
+
+    @property
+    def in_context(self) -> bool:
+        return self.time is not None or self.group is not None
+
+    def _check_context(self) -> None:
+        for name, unset in (("time", False), ("time", ()), ("group", ())):
+            if getattr(self, name) == unset and type(getattr(self, name)) is type(unset):
+                object.__setattr__(self, name, None)
+        time, group = (
+            all(type(c) in (int, str) for c in several(o)) for o in (self.time, self.group)
+        )
+        self._demand("time", time or self.time is True, "use a column's name or position, or True")
+        self._demand("group", group, "use the name or position of a column, or a list of them")
+        gap = self.max_gap
+        self._demand(
+            "max_gap",
+            gap is None or (gap >= 0 if type(gap) is int else seconds_in(str(gap)) is not None),
+            'use a whole number of steps, or a duration such as "90min", "6h" or "2d"',
+        )
+        self._demand("max_gap", gap is None or self.time is not None, "it needs time")
+        self._demand("causal", not self.causal or self.time is not None, "it needs time")
 
     def _demand(self, name: str, valid: bool, rule: str) -> None:
         if not valid:
@@ -137,12 +186,20 @@ def documents_options(front: Front) -> Front:
     return front
 
 
+def several(value: Any) -> tuple[Any, ...]:
+    """The values of an option that takes none, one or a list."""
+    return value if isinstance(value, tuple) else () if value is None else (value,)
+
+
+def seconds_in(duration: str) -> float | None:
+    """A duration such as "6h" or "1.5 days"; None for any other text."""
+    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]+?)\s*", duration.lower())
+    unit = found and (SECONDS.get(found[2]) or SECONDS.get(found[2].removesuffix("s")))
+    return float(found[1]) * unit if found and unit else None
+
+
 def by_column(option: Any) -> ByColumn:
     """The values of an option that may be given for all columns, or in a mapping by column."""
-
-    def several(value: Any) -> tuple[Any, ...]:
-        return value if isinstance(value, tuple) else () if value is None else (value,)
-
     pairs = several(option)
     if all(isinstance(p, tuple) and len(p) == 2 and type(p[0]) in (int, str) for p in pairs):
         return tuple((column, several(values)) for column, values in pairs)
@@ -153,6 +210,8 @@ def _plain(value: Any) -> Any:
     """`value` in plain, immutable Python types, which can be compared, hashed and saved."""
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         value = value.tolist()
+    if isinstance(value, datetime.timedelta):
+        return f"{value.total_seconds():f}s"
     if isinstance(value, Mapping):  # as pairs, since JSON would turn a position into a name
         return _plain([*value.items()])
     if isinstance(value, list | tuple | range | set | frozenset):

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from . import _notices, _scores
 from ._core import copy_masking, hiding
-from ._core.baselines import fill_by_knn, fill_by_mean
+from ._core.baselines import fill_by_interpolation, fill_by_knn, fill_by_mean
 from ._core.columnwise import moments
+from ._core.encodings import fit_encoding
 from ._core.seeded import some_rows
 from ._core.trial import Trial
-from ._model import fill
 from ._model.findings import Finding
+from ._model.fit_in_context import hide_in_context
 from ._model.fitted import learn
 from ._options import Options, documents_options
 from ._tables import frames, reading
@@ -43,9 +44,10 @@ class Evaluation:
 
     Attributes:
         rows: How many rows were used.
-        scores: A dictionary for each column and method ("torchimpute", "knn", "mean"), with the
-            keys column, method, gaps, hidden, rmse, pac, dac, coverage, wrong and bias. `gaps` and
-            `hidden` count cells. `coverage` is the percentage of hidden cells inside their 90%
+        scores: A dictionary for each column and method ("torchimpute", "knn", "mean" and,
+            with `time`, "interpolation"), with the keys column, method, gaps, hidden, rmse, pac,
+            dac, coverage, wrong and bias. `gaps` and `hidden`
+            count cells. `coverage` is the percentage of hidden cells inside their 90%
             interval, and `wrong` that of categories filled wrongly. `bias` is the mean of fill
             less truth. What does not apply is None.
         passed: The columns of a data frame that were left out, each with the reason.
@@ -142,9 +144,16 @@ def run_trial(
     """`evaluate` on a table that has been read, and what its fit noticed."""
     if not 0 < hide < 1:
         raise ValueError(f"hide={hide!r} is not valid; use a share between 0 and 1, such as 0.1")
-    rows = some_rows(len(given.x), given.options.max_reference, given.x.device)
+    most = None if given.keys else given.options.max_reference  # a sample would tear a series
+    rows = some_rows(len(given.x), most, given.x.device)
     table, kind = given.x[rows].cpu().double(), gaps if isinstance(gaps, str) else "mask"
-    if isinstance(gaps, str):
+    if given.keys and kind in ("alike", "runs"):
+        encoding, (_, context) = (
+            fit_encoding(table, given.categorical, True),
+            given.keys.enrol(table.device),
+        )
+        folds = [hide_in_context(table, context, encoding, hide, seed, runs=kind == "runs")]
+    elif isinstance(gaps, str):
         folds = _folds(gaps, table, hide, seed)
     else:
         folds = [hiding.given(table, _mask(gaps, given)[rows.cpu()], seed)]
@@ -166,6 +175,7 @@ def run_trial(
     ]
     missing, left_out = table.isnan(), passed(given.columns or ())
     scores = _scores.by_column(columns, missing, trial, fills, std)
+    scores = [score for score in scores if score["column"] not in given.aside]
     found = Evaluation(len(table), scores, left_out, columns, missing, *trial[1:3], fills, kind)
     return found, noticed
 
@@ -176,13 +186,20 @@ def _fill_hidden(
     """The rows that are scored, each method's fills of them, our deviations, and the findings."""
     shown, trial = concealed.conceal(table), _scored(concealed)
     fitted, noticed = learn(given._replace(x=shown, numbers=None), given.options, given.x.device)
-    found = fill.explain(trial.shown, fitted.filler(shown))
+    rows = slice(None) if given.keys else trial.rows  # a fill in context needs the rows around it
+    found = fitted.explain(shown[rows], given.keys)
+    values, std = (part[trial.rows] if given.keys else part for part in found[:2])
+    trial = trial._replace(hidden=trial.hidden & ~values.isnan())  # past max_gap
     fills = {
-        "torchimpute": found.values,
+        "torchimpute": values.where(~values.isnan(), trial.truth),
         "knn": fill_by_knn(trial.shown, trial.hidden, shown, given.categorical),
-        "mean": fill_by_mean(trial.shown, shown, given.categorical),
     }
-    return trial, fills, found.std, noticed
+    if given.keys and given.keys.stamp is not None:
+        context, causal = given.keys.enrol(shown.device)[1], given.options.causal
+        lines = fill_by_interpolation(shown, context, given.categorical, causal)
+        fills["interpolation"] = lines[trial.rows]
+    fills["mean"] = fill_by_mean(trial.shown, shown, given.categorical)
+    return trial, fills, std, noticed
 
 
 def _folds(kind: str, table: Tensor, share: float, seed: int) -> list[Trial]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _notices
-from ._model import draws, fill, inspection, operator, saving
+from ._model import inspection, operator, saving
 from ._model.fitted import Fitted, learn
 from ._options import Options, documents_options
 from ._runtime.devices import available
@@ -73,7 +73,7 @@ class Imputer(nn.Module):
         """x with its gaps filled; (..., columns). Gaps are NaN, or False in `observed`."""
         fitted = fitted_of(self)
         table = fitted.read(x, observed)
-        values = operator.forward(table.x, fitted, self._operands)
+        values = operator.forward(table, fitted, self._operands)
         return table.filled(values, self._options.add_indicator)
 
     @torch.no_grad()
@@ -81,11 +81,11 @@ class Imputer(nn.Module):
         """Fill x, and say how sure each fill is and where it came from."""
         fitted = fitted_of(self)
         table = fitted.read(x, observed)
-        found = fill.explain(table.x.detach(), fitted.filler(table.x))
+        found = fitted.explain(table.x, table.keys)
         return Explanation(
             values=table.filled(found.values),
             std=table.cells(found.std, 0.0),
-            missing=table.cells(table.x.isnan(), False),
+            missing=table.cells(table.written(found.values), False),
             neighbors=table.rows(found.neighbors),
             alpha=table.cells(found.alpha, torch.nan),
             fallback=table.rows(found.fallback),
@@ -107,9 +107,8 @@ class Imputer(nn.Module):
             )
         fitted = fitted_of(self)
         table = fitted.read(x, observed)
-        filler = fitted.filler(table.x)
         generator = generator or torch.Generator().manual_seed(0)
-        return table.draws(draws.draw(table.x.detach(), filler, int(n), generator))
+        return table.draws(fitted.draw(table.x, table.keys, int(n), generator))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted imputer to a file, atomically. The file contains the reference rows."""
@@ -133,7 +132,8 @@ class Imputer(nn.Module):
         """`rows` are those that `impute` is about to fill, if they are not x."""
         table = reading.prepare(x, observed, self._options, name)
         fitted, noticed = learn(table, self._options, self._device, std)
-        noticed += inspection.empty_rows(table.x if rows is None else fitted.read(*rows).x)
+        if not self._options.in_context:
+            noticed += inspection.empty_rows(table.x if rows is None else fitted.read(*rows).x)
         _notices.warn(noticed, table.names, passed(table.columns or ()))
         self._adopt(fitted, fitted.model.device)
         return self

@@ -6,8 +6,8 @@ import numpy as np
 
 from ._extras import require
 
-COLORS = {"torchimpute": "#0072b2", "knn": "#e69f00", "mean": "#999999"}
-LABELS = {"torchimpute": "torchimpute", "knn": "KNN", "mean": "mean"}
+COLORS = {"torchimpute": "#0072b2", "knn": "#e69f00", "interpolation": "#009e73", "mean": "#999999"}
+LABELS = {"knn": "KNN"}
 PLAIN = {"parse_math": False, "usetex": False}  # a name such as $x^2$ is not a formula
 MOST_BANDS = 1000  # of rows, in the pattern of gaps
 MOST_NAMES = 40
@@ -82,7 +82,7 @@ def _distributions(axes: Any, panel: Panel) -> None:
     axes.ecdf(panel.truth[panel.hidden], color="black", linewidth=2.2, label="true")
     for order, (method, fills) in enumerate(panel.fills.items()):
         style = {"color": COLORS[method], "linewidth": 1.3, "zorder": 5 - order}
-        axes.ecdf(fills[panel.hidden], label=LABELS[method], **style)
+        axes.ecdf(fills[panel.hidden], label=LABELS.get(method, method), **style)
     axes.set_xlabel("hidden value")
 
 

@@ -47,6 +47,10 @@ class LLSImputer(TransformerMixin, BaseEstimator):
         standardize: bool = Options.standardize,
         bounds: Any = Options.bounds,
         categorical: Any = Options.categorical,
+        time: Any = Options.time,
+        group: Any = Options.group,
+        max_gap: Any = Options.max_gap,
+        causal: bool = Options.causal,
         add_indicator: bool = Options.add_indicator,
         backend: str = Options.backend,
         device: Any = Options.device,
@@ -64,6 +68,10 @@ class LLSImputer(TransformerMixin, BaseEstimator):
         self.standardize = standardize
         self.bounds = bounds
         self.categorical = categorical
+        self.time = time
+        self.group = group
+        self.max_gap = max_gap
+        self.causal = causal
         self.add_indicator = add_indicator
         self.backend = backend
         self.device = device
@@ -107,6 +115,10 @@ class LLSImputer(TransformerMixin, BaseEstimator):
         kept = self._kept()
         return np.array([*names, *marks], object)[: len(kept)][kept]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from an earlier version lacks the newer options."""
+        super().__setstate__(vars(LLSImputer()) | state)
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
@@ -115,7 +127,8 @@ class LLSImputer(TransformerMixin, BaseEstimator):
 
     def _with_nan(self, X: Any, reset: bool) -> Any:
         """X checked, with NaN or null in place of `missing_values`."""
-        marker, marked = self.missing_values, self._has_marker()
+        marker = self.missing_values
+        marked = self._has_marker() and self.time is None and self.group is None  # or keys suffer
         if frames.is_frame(X) and (reset or self.imputer_.columns):
             return self._blanked(frames.wrap(X)) if marked else X
         floats = [np.float64, np.float32, np.float16]

@@ -9,10 +9,10 @@ import pandas as pd
 import pytest
 from generators import numbers
 from shell import as_text, cells_of
-from torchimpute.cli.formats.records import Dialect
 
 import torchimpute
 from torchimpute.cli import source
+from torchimpute.cli.formats.records import Dialect
 
 
 def people():

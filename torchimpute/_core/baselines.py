@@ -1,4 +1,4 @@
-"""The two simple imputers that an evaluation compares with."""
+"""The simple imputers that an evaluation compares with."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .encodings import fit_encoding
+from .temporal.timeline import Context, interpolate
 
 NEIGHBORS = 5
 DISTANCES = 2**22  # held at once
@@ -15,6 +16,14 @@ def fill_by_mean(x: Tensor, reference: Tensor, categorical: Sequence[int]) -> Te
     """x with each column's mean, or its most frequent category, at the gaps."""
     encoding = fit_encoding(reference, categorical, standardize=True)
     return x.where(~x.isnan(), encoding.decode(torch.zeros_like(encoding.scale)[None]))
+
+
+def fill_by_interpolation(
+    x: Tensor, context: Context, categorical: Sequence[int], causal: bool
+) -> Tensor:
+    """x with straight lines through each unit's values or, if `causal`, the last one."""
+    encoding = fit_encoding(x, categorical, standardize=True)
+    return encoding.fill_in(x, interpolate(*encoding.encode(x), context, causal))
 
 
 def fill_by_knn(x: Tensor, wanted: Tensor, reference: Tensor, categorical: Sequence[int]) -> Tensor:

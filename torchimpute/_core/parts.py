@@ -59,7 +59,9 @@ def flatten(value: Any, path: str = "") -> tuple[Any, dict[str, Tensor]]:
     if isinstance(value, Part):
         items = {field.name: getattr(value, field.name) for field in _fields(value)}
     elif isinstance(value, tuple):
-        items = {getattr(item, "name", str(i)): item for i, item in enumerate(value)}
+        items = {
+            item.name if isinstance(item, Part) else str(i): item for i, item in enumerate(value)
+        }
     else:
         return value, {}
     layouts = {}

@@ -12,7 +12,7 @@ from .._core.encodings import Encoding
 from .._core.estimators.contract import GlobalEstimator, Prediction, Rows
 from .._core.search.neighbors import Search
 from .._options import Options
-from .._runtime.chunks import Work, run_chunks
+from .._runtime.chunks import Work, collect, run_chunks
 from .model import Model
 
 
@@ -27,12 +27,33 @@ class Guess(NamedTuple):
     unfounded: Tensor  # (rows, features) those rows, and gaps never seen with the row's evidence
 
 
+class Answer(NamedTuple):
+    """Their blend."""
+
+    z: Tensor  # (rows, features)
+    variance: Tensor  # (rows, features) calibrated
+    alpha: Tensor  # (rows, features) NaN where there was none
+    neighbors: Tensor  # (rows, K) rows of the fitted table; -1 where none was used
+    unfounded: Tensor  # (rows, features) True at the gaps that had nothing to go on
+
+
 class Filled(NamedTuple):
     values: Tensor
     std: Tensor
     alpha: Tensor
     neighbors: Tensor
     fallback: Tensor
+
+    @staticmethod
+    def of_complete(x: Tensor, k: int) -> "Filled":
+        """What x's complete rows come to."""
+        return Filled(
+            x.clone(memory_format=torch.contiguous_format),
+            x.new_zeros(x.shape),
+            x.new_full(x.shape, torch.nan, dtype=torch.float64),
+            x.new_full((len(x), k), -1, dtype=torch.long),
+            x.new_zeros(len(x), dtype=torch.bool),
+        )
 
 
 class Filler(NamedTuple):
@@ -91,24 +112,20 @@ class Filler(NamedTuple):
         distance = distance.nan_to_num().sqrt()
         return Guess(estimates, self._variance(predictions), alpha, distance, fallback, unfounded)
 
-    def explain(self, x: Tensor, n_gaps: int, memory: int) -> Filled:
-        """A chunk of rows, filled, with what lies behind each fill."""
-        encoding, reference, missing = self.model.encoding, self.model.reference, x.isnan()
-        rows = self.find_neighbors(x, n_gaps, memory)
-        guess = self.guess(rows)
-        z = self.model.blend(guess.estimates)
-        chosen = encoding.choose(z)
-        variance = self.variance(guess)
-        std = (variance.sqrt() * encoding.scale).clamp_max(torch.finfo(x.dtype).max)
-        std = std.where(variance < torch.inf, torch.inf).gather(1, chosen).where(missing, 0.0)
-        alpha = guess.alpha.gather(1, chosen) * encoding.alpha_unit
-        alpha = alpha.where(missing & (alpha > 0) & ~guess.fallback[:, None], torch.nan)
-        found = rows.neighbors[:, : reference.k]
+    def answer(self, x: Tensor, n_gaps: int, memory: int) -> Answer:
+        reference, rows = self.model.reference, self.find_neighbors(x, n_gaps, memory)
+        guess, found = self.guess(rows), rows.neighbors[:, : reference.k]
+        alpha = guess.alpha.where((guess.alpha > 0) & ~guess.fallback[:, None], torch.nan)
         unused = guess.fallback | rows.observed.all(1)
         neighbors = reference.rows[found].where((found >= 0) & ~unused[:, None], -1)
-        lone = (guess.unfounded & ~rows.observed).any(1)  # a constant column needs no neighbours
-        fallback = lone | missing.all(1) | (missing & encoding.empty).any(1)
-        return Filled(encoding.fill_in(x, z), std.to(x.dtype), alpha, neighbors, fallback)
+        unfounded = guess.unfounded & ~rows.observed  # a constant column needs no neighbours
+        z = self.model.blend(guess.estimates)
+        return Answer(z, self.variance(guess), alpha, neighbors, unfounded)
+
+    def explain(self, x: Tensor, n_gaps: int, memory: int) -> Filled:
+        """A chunk of rows, filled, with what lies behind each fill."""
+        filled = decode(x, self.answer(x, n_gaps, memory), self.model.encoding)
+        return filled._replace(fallback=filled.fallback | x.isnan().all(1))
 
     def variance(self, guess: Guess) -> Tensor:
         """The calibrated predictive variance; for an unfounded fill, the column's own."""
@@ -159,6 +176,16 @@ class Filler(NamedTuple):
         return (torch.stack([variance for variance, _ in given], 1) * shares).sum(1) / shares.sum(0)
 
 
+def decode(x: Tensor, answer: Answer, encoding: Encoding) -> Filled:
+    """An answer in x's columns and units."""
+    missing, chosen = x.isnan(), encoding.choose(answer.z)
+    std = (answer.variance.sqrt() * encoding.scale).clamp_max(torch.finfo(x.dtype).max)
+    std = std.where(answer.variance < torch.inf, torch.inf).gather(1, chosen).where(missing, 0.0)
+    alpha = (answer.alpha.gather(1, chosen) * encoding.alpha_unit).where(missing, torch.nan)
+    fallback = answer.unfounded.any(1) | (missing & encoding.empty).any(1)
+    return Filled(encoding.fill_in(x, answer.z), std.to(x.dtype), alpha, answer.neighbors, fallback)
+
+
 def _count_gaps(x: Tensor, encoding: Encoding) -> Tensor:
     return (~encoding.observed(x)).sum(1, dtype=torch.int32).clamp_min(1) * any_in_row(x.isnan())
 
@@ -174,14 +201,6 @@ def fill(x: Tensor, filler: Filler) -> Tensor:
 
 def explain(x: Tensor, filler: Filler) -> Filled:
     """`fill`, with what lies behind each fill."""
-    out = Filled(
-        x.clone(memory_format=torch.contiguous_format),
-        x.new_zeros(x.shape),
-        x.new_full(x.shape, torch.nan, dtype=torch.float64),
-        x.new_full((len(x), filler.model.reference.k), -1, dtype=torch.long),
-        x.new_zeros(len(x), dtype=torch.bool),
-    )
-    for rows, parts in filler.over(filler.explain, x):
-        for whole, part in zip(out, parts, strict=True):
-            whole[rows] = part
+    out = Filled.of_complete(x, filler.model.reference.k)
+    collect(out, filler.over(filler.explain, x))
     return out

@@ -48,3 +48,11 @@ class Unpredictable(Finding):
 class FewCompleteRows(Finding):
     count: int
     method: str
+
+
+@dataclass(frozen=True)
+class UnusedContext(Finding):
+    """Names in the table as it was given. The time is True for a pandas index."""
+
+    time: str | bool | None
+    group: str | None

@@ -10,7 +10,7 @@ from .._core import copy_masking
 from .._core.backend import Backend
 from .._core.columnwise import extremes, moments
 from .._core.donors import Reference
-from .._core.encodings import fit_encoding
+from .._core.encodings import Encoding, fit_encoding
 from .._core.estimators.contract import Training
 from .._core.linalg.ridge import ROUNDING
 from .._core.outliers import find_fences, mask_outliers, no_fences
@@ -28,12 +28,22 @@ HIDDEN_SHARE = 0.1
 
 
 def fit(
-    x: Tensor, categorical: Sequence[int], options: Options, backend: Backend, *, std: bool
+    x: Tensor,
+    categorical: Sequence[int],
+    options: Options,
+    backend: Backend,
+    *,
+    std: bool,
+    encoding: Encoding | None = None,
 ) -> tuple[Model, list[Finding]]:
-    """Learn a model from x's rows. Without `std`, its variances are left uncalibrated."""
+    """Learn a model from x's rows. Without `std`, its variances are left uncalibrated.
+
+    A model that is given the `encoding` of another answers in the same units.
+    """
     method, rows = METHODS[options.method], some_rows(len(x), options.max_reference, x.device)
     x = x if len(rows) == len(x) else x[rows]
-    training = _encode(x, categorical, method, options, backend)
+    encoding = encoding or _fit_encoding(x, categorical, method, options)
+    training = _training(x, encoding, options, backend)
     reference = _reference(training, rows, method)
     noticed = inspection.inspect(x, training, reference.apart)
 
@@ -59,15 +69,19 @@ def fit(
     return model, noticed
 
 
-def _encode(
-    x: Tensor, categorical: Sequence[int], method: Method, options: Options, backend: Backend
-) -> Training:
+def _fit_encoding(
+    x: Tensor, categorical: Sequence[int], method: Method, options: Options
+) -> Encoding:
     fences = no_fences(x) if method.published else find_fences(x, categorical)
     x = mask_outliers(x, fences)
     encoding = fit_encoding(x, categorical, options.standardize)
     bounds = _bounds(x, method, options)
     bounds[:, encoding.categorical] = no_fences(x)[:, :1]
-    encoding = encoding.replace(fences=fences, bounds=bounds)
+    return encoding.replace(fences=fences, bounds=bounds)
+
+
+def _training(x: Tensor, encoding: Encoding, options: Options, backend: Backend) -> Training:
+    x = mask_outliers(x, encoding.fences)
     z, known = encoding.encode(x)
     mean, variance = torch.zeros_like(encoding.scale), torch.ones_like(encoding.scale)
     if len(encoding.categorical) or not options.standardize:

@@ -7,15 +7,19 @@ import torch
 from torch import Tensor
 
 from .. import _kernels
+from .._core.backend import Backend
 from .._core.encodings import TooManyCategories
+from .._core.temporal.clock import Keys
 from .._options import Options
 from .._runtime.devices import available
 from .._tables import reading
 from .._tables.arrays import refuse_infinity
 from .._tables.columns import Column, Label, used
-from .fill import Filler
+from . import draws, fill, fill_in_context, inspection
+from .fill import Filled, Filler
 from .findings import Finding
 from .fit import fit
+from .fit_in_context import fit_in_context
 from .model import Model
 
 
@@ -23,7 +27,8 @@ class Fitted:
     def __init__(self, model: Model, columns: tuple[Column, ...] | None, options: Options) -> None:
         self.model, self.options = model, options
         self.columns = columns  # None unless the table was a data frame
-        self.read = reading.Reader(columns, self.width, options)
+        clock = model.context.clock if model.context else None
+        self.read = reading.Reader(columns, self.width, options, clock)
         self._fillers: dict[tuple[torch.device, str], Filler] = {}
 
     @property
@@ -45,6 +50,21 @@ class Fitted:
                 model = self.model if device == self.model.device else self.model.to(device)
                 self._fillers[key] = Filler.prepare(model, self.options, backend)
         return self._fillers[key]._replace(backend=backend)
+
+    def explain(self, x: Tensor, keys: Keys | None) -> Filled:
+        """x filled, with what lies behind each fill. With `keys`, autograd follows the values."""
+        filler = self.filler(x)
+        if keys is None:
+            return fill.explain(x.detach(), filler)
+        traced = x.requires_grad and torch.is_grad_enabled()
+        return fill_in_context.explain(
+            x, keys, filler._replace(backend=Backend()) if traced else filler
+        )
+
+    def draw(self, x: Tensor, keys: Keys | None, n: int, generator: torch.Generator) -> Tensor:
+        if keys is None:
+            return draws.draw(x.detach(), self.filler(x), n, generator)
+        return fill_in_context.draw(x.detach(), keys, self.filler(x), n, generator)
 
     def to(self, device: torch.device) -> "Fitted":
         """The model on `device`. A card's search is prepared now, so that no batch pays for it."""
@@ -68,14 +88,19 @@ def learn(
         options, x.device, _pairs(x, min(len(x), options.max_reference or len(x)))
     )
     try:
-        model, noticed = fit(x, table.categorical, table.options, backend, std=std)
+        if table.keys is None:
+            model, noticed = fit(x, table.categorical, table.options, backend, std=std)
+        else:
+            model, noticed = fit_in_context(
+                x, table.keys, table.categorical, table.options, backend, std
+            )
     except TooManyCategories as error:
         column = table.names[int(error.column)]
         raise TooManyCategories(cast(int | str, column), error.count) from None
     if table.numbers is not None:
         rows = table.numbers.to(x.device)[model.reference.rows]
         model = model.replace(reference=model.reference.replace(rows=rows))
-    return Fitted(model, table.columns, options), noticed
+    return Fitted(model, table.columns, options), noticed + inspection.hints(table)
 
 
 def _pairs(x: Tensor, donors: int) -> int:

@@ -6,6 +6,7 @@ from .._core.columnwise import any_in_row, positions
 from .._core.estimators.contract import Training
 from .._core.sentinels import find_sentinels
 from .._core.trial import Trial
+from .._tables.reading import Prepared
 from . import findings
 from .findings import Finding
 
@@ -37,6 +38,11 @@ def inspect(x: Tensor, training: Training, apart: Tensor | None) -> list[Finding
         pairs = apart[encoding.first][:, encoding.first].triu().nonzero()
         noticed.append(findings.ColumnsApart(len(pairs), tuple(pairs[0].tolist())))
     return noticed
+
+
+def hints(table: Prepared) -> list[Finding]:
+    """Options that were not given, and that the table plainly calls for."""
+    return [findings.UnusedContext(*table.unused)] if any(table.unused) else []
 
 
 def empty_rows(x: Tensor) -> list[Finding]:

@@ -12,6 +12,7 @@ from .._core.estimators.neighborhood import LocalEstimator
 from .._options import MAX_NEIGHBORS
 from .blend import Blend
 from .calibration import Calibration
+from .contextual import Contextual
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,7 @@ class Model(parts.Part):
     estimators: tuple[Estimator, ...]
     blend: Blend
     calibration: Calibration
+    context: Contextual | None = None  # with `time` or `group`
 
     @property
     def device(self) -> torch.device:

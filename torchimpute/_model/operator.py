@@ -16,6 +16,8 @@ from torch.autograd.forward_ad import unpack_dual
 from .._core import parts
 from .._core.backend import Backend
 from .._options import RUNTIME, Options
+from .._tables.arrays import Table
+from .._tables.frames import Frame
 from . import saving
 from .fill import Filler, fill
 from .fitted import Fitted
@@ -35,13 +37,22 @@ class Operands(NamedTuple):
         header = {"format": saving.FORMAT, "model": layout, "tensors": list(tensors)}
         header["serial"] = uuid.uuid4().hex
         options = {name: getattr(fitted.options, name) for name in RUNTIME}
+        if (
+            fitted.options.in_context
+        ):  # only an array's keys, which are positions, reach an operator
+            keys = {"time": fitted.read.time or fitted.options.time, "group": fitted.read.group}
+            options |= {"time": True} if fitted.columns else keys
         return Operands([saving.as_tensor(header), *tensors.values()], json.dumps(options))
 
 
-def forward(x: Tensor, fitted: Fitted, operands: Operands) -> Tensor:
-    """x with its gaps filled."""
-    if torch.compiler.is_compiling():
-        return _fill(x, operands.tensors, operands.options)
+def forward(table: Table | Frame, fitted: Fitted, operands: Operands) -> Tensor:
+    """The table's rows with their gaps filled."""
+    x = table.x
+    if torch.compiler.is_compiling() and isinstance(table, Table):
+        shaped = x.reshape(*table.leading, -1) if fitted.model.context else x
+        return _fill(shaped, operands.tensors, operands.options).reshape(x.shape)
+    if table.keys is not None:
+        return fitted.explain(x, table.keys).values
     filler = fitted.filler(x)
     if x.requires_grad or unpack_dual(x).tangent is not None:  # _Fill refuses the forward mode
         return _Fill.apply(x, filler)
@@ -87,15 +98,30 @@ UNCAPTURABLE = (torch.Tag.cudagraph_unsafe,)  # they read counts back from the c
 
 @torch.library.custom_op("torchimpute::fill", mutates_args=(), tags=UNCAPTURABLE)
 def _fill(x: Tensor, reference: list[Tensor], options: str) -> Tensor:
-    return fill(x.detach(), _fitted(reference, options).filler(x))
+    fitted = _fitted(reference, options)
+    return (
+        _in_context(x.detach(), fitted)
+        if fitted.model.context
+        else fill(x.detach(), fitted.filler(x))
+    )
 
 
 @torch.library.custom_op("torchimpute::pull_back", mutates_args=(), tags=UNCAPTURABLE)
 def _pull_back(gradient: Tensor, x: Tensor, reference: list[Tensor], options: str) -> Tensor:
-    filler = _fitted(reference, options).filler(x)
+    fitted = _fitted(reference, options)
     autograd = torch.DispatchKey.AutogradFunctionality  # switched off inside an operator
     with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.no_grad():
-        return pull_back(gradient, x, filler)
+        if not fitted.model.context:
+            return pull_back(gradient, x, fitted.filler(x))
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            return torch.autograd.grad(_in_context(x, fitted), x, gradient)[0].contiguous()
+
+
+def _in_context(x: Tensor, fitted: Fitted) -> Tensor:
+    """x is (..., columns), since its shape tells which rows are one series."""
+    table = fitted.read(x)
+    return table.filled(fitted.explain(table.x, table.keys).values)
 
 
 def _remember(ctx: Any, inputs: tuple[Tensor, list[Tensor], str], output: Tensor) -> None:

@@ -84,3 +84,10 @@ def run_chunks(
                 yield rows, arrival()
                 if bar is not None:
                     bar.update(len(rows))
+
+
+def collect(wholes: Sequence[Tensor], chunks: Iterator[tuple[Tensor, Sequence[Tensor]]]) -> None:
+    """Write each chunk's results into its rows of the `wholes`."""
+    for rows, parts in chunks:
+        for whole, part in zip(wholes, parts, strict=True):
+            whole[rows] = part

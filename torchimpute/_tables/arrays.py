@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.temporal.clock import Keys
+
 REMEDIES = {
     "Series": "pass a data frame: to_frame() makes it a column, and to_frame().T a row",
     "LazyFrame": "call collect() on it",
@@ -20,8 +22,21 @@ class Table(NamedTuple):
     x: Tensor  # (rows, columns) with NaN at the gaps; may share memory with the input
     leading: tuple[int, ...]  # the input's shape without its last dimension
     numpy: bool
+    keys: Keys | None = None
+    source: Tensor | None = None  # x as it came, if its time and group columns have been made 0
+    aside: tuple[int, ...] = ()  # those columns
+
+    def setting_aside(self, columns: Sequence[int], keys: Keys) -> "Table":
+        """As constants, the columns of the keys are neither filled nor evidence."""
+        x = self.x.index_fill(1, self.x.new_tensor(columns, dtype=torch.long), 0.0)
+        return self._replace(x=x, keys=keys, source=self.x, aside=tuple(columns))
+
+    def written(self, values: Tensor) -> Tensor:
+        """True at the gaps that `values` fills."""
+        return self.x.isnan() & ~values.isnan()
 
     def filled(self, values: Tensor, indicator: bool = False) -> Any:
+        values = self._restored(values)
         if indicator:  # `cat` would do, but autocast refuses it one half type inside the other
             values = values.repeat(1, 2)
             values[:, self.x.shape[1] :] = self.x.isnan()
@@ -36,8 +51,14 @@ class Table(NamedTuple):
         return result.numpy() if self.numpy else result
 
     def draws(self, values: Tensor) -> Any:
-        values = values.reshape(len(values), *self.leading, values.shape[-1])
+        values = self._restored(values).reshape(len(values), *self.leading, values.shape[-1])
         return values.numpy() if self.numpy else values
+
+    def _restored(self, values: Tensor) -> Tensor:
+        if self.source is not None and self.aside:
+            values = values.clone()
+            values[..., self.aside] = self.source[:, self.aside]
+        return values
 
 
 def read_array(data: Any, observed: Any = None, name: str = "x") -> Table:

@@ -12,6 +12,7 @@ from .._core.encodings import MAX_CATEGORIES, TooManyCategories
 
 Label = str | int | float | bool
 
+TIME, GROUP, DATES = "the time", "the group", "dates or times"  # reasons to pass a column through
 FEW = 10  # distinct texts are categories if any of them repeats; more must repeat twice on average
 ENOUGH = 20  # values, to overrule a gap or a vague name in judging a column to hold identifiers
 IDENTIFIER = re.compile(
@@ -19,6 +20,8 @@ IDENTIFIER = re.compile(
     r"|row_?names?|unnamed: 0|__index_level_0__)|.*[a-z]I[dD]"
 )
 ROW_NUMBER = re.compile(r"(?i)|[#01]|index|no\.?|nr\.?|obs|row|column[ _]?[01]")
+WHEN = re.compile(r"(?i)year|date|datetime|timestamp|time|wave|visit")
+WHOSE = re.compile(r"(?i)(station|site|sensor|device|patient|subject|participant|country|firm)s?")
 DATE = re.compile(
     r"(\d{1,4}([-/.])\d\d?\2\d\d?(\d\d)?|\d\d?[- ][A-Za-z]{3,9}[- ]\d{2,4})([ T].*)?"
     r"|\d\d?:\d\d(:[\d.]+)?( ?[AP]M)?"
@@ -123,7 +126,7 @@ def classify(series: Any, declared: bool) -> Column:
     if series.null_count() == len(series):
         reason = "no values"
     elif dtype.is_temporal():
-        reason = "dates or times"
+        reason = DATES
     elif kind not in ("String", "Object", "Categorical", "Enum"):
         reason = "an unsupported dtype"
     else:
@@ -131,6 +134,19 @@ def classify(series: Any, declared: bool) -> Column:
     if declared and reason != "no values":
         raise TypeError(f"categorical column {name!r} has dtype {dtype}; convert it to text")
     return Column(name, "passed", reason=reason)
+
+
+def likely_keys(frame: Any, columns: Sequence[Column]) -> tuple[str | None, str | None]:
+    """The names of a Narwhals frame's columns that plainly hold a time and a unit, if any do."""
+    time = group = None
+    for j, column in enumerate(columns):
+        name, numeric = str(column.name), column.role == "number"
+        if column.reason == DATES or (numeric and WHEN.fullmatch(name)):
+            time = time or name
+        elif not group and (IDENTIFIER.fullmatch(name) or WHOSE.fullmatch(name)):
+            unusable = column.reason in ("an unsupported dtype", "no values")
+            group = name if not unusable and 1 < frame[:, j].n_unique() <= len(frame) / 2 else None
+    return time, group
 
 
 def _by_values(name: Label, present: Any, declared: bool, typed: bool) -> Column:
@@ -154,7 +170,7 @@ def _doubt(values: list[Any], count: int) -> str:
     """Why these distinct values of `count` cells are not categories, if they are not."""
     texts = [str(value) for value in values[:1000]]
     if all(DATE.fullmatch(text) for text in texts):
-        return "dates or times"
+        return DATES
     if len(texts) > FEW and sum(bool(NUMERAL.fullmatch(text)) for text in texts) > 0.9 * len(texts):
         return "numbers stored as text"
     most = max(1, min(FEW, count - 1), count // 2)

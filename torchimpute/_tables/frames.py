@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.temporal.clock import Keys
 from .._extras import require
 from .columns import Column, Label, floats, is_number, label, listing, used
 
@@ -43,6 +44,7 @@ class Frame(NamedTuple):
     columns: list[Column]  # the used ones
     series: list[Any]  # their cells
     source: Any  # the whole frame
+    keys: Keys | None = None
 
     @property
     def names(self) -> list[Label]:
@@ -50,11 +52,11 @@ class Frame(NamedTuple):
 
     def filled(self, values: Tensor, indicator: bool = False) -> Any:
         """The frame with `values` at its gaps. No other cell passes through a float."""
-        missing = self.x.isnan().numpy().T
+        missing, written = self.x.isnan().numpy().T, self.written(values).numpy().T
         changed = [
             _fill(series, column, np.flatnonzero(gaps), fills[gaps])
             for series, column, gaps, fills in zip(
-                self.series, self.columns, missing, values.numpy().T, strict=True
+                self.series, self.columns, written, values.numpy().T, strict=True
             )
             if gaps.any()
         ]
@@ -64,6 +66,10 @@ class Frame(NamedTuple):
                 raise ValueError(f"add_indicator would overwrite column {taken[0]!r}; rename it")
             changed += [_like(self.series[0], gaps).alias(name) for name, gaps in marks.items()]
         return _replace(self.source, changed)
+
+    def written(self, values: Tensor) -> Tensor:
+        """True at the gaps that `values` fills."""
+        return self.x.isnan() & ~values.isnan()
 
     def cells(self, result: Tensor, blank: float) -> Any:
         """A frame with one result for each cell, and `blank` in the columns that are not used."""
@@ -182,17 +188,23 @@ def _numbers(series: Any, name: str) -> np.ndarray:
 def _codes(series: Any, column: Column) -> np.ndarray:
     """The codes of the cells that are not null."""
     known = {category: float(code) for code, category in enumerate(column.categories)}
+    index, values = factorize(series.drop_nulls())
+    return np.array([*(known.get(label(value), UNSEEN) for value in values), np.nan])[index]
 
-    def codes(values: Any) -> list[float]:
-        return [known.get(label(value), UNSEEN) if value == value else np.nan for value in values]
 
-    cells = series.drop_nulls()
-    if cells.implementation.is_pandas():  # whose objects Narwhals cannot look up
-        index, values = cells.to_native().factorize(use_na_sentinel=False)
-        return np.array(codes(values))[index]
-    cells = _decoded(cells)
-    values = cells.unique().to_list()
-    return cells.replace_strict(values, codes(values), return_dtype=narwhals().Float64).to_numpy()
+def factorize(series: Any) -> tuple[np.ndarray, list[Any]]:
+    """Each cell's place among the distinct values, or -1 at a gap; and those, as they come."""
+    if series.implementation.is_pandas():  # whose objects Narwhals cannot look up
+        index, found = series.to_native().factorize()
+        values = list(found)
+    else:
+        cells, index = _decoded(series).drop_nulls(), np.full(len(series), -1)
+        values = cells.unique(maintain_order=True).to_list()
+        if values:
+            places = cells.replace_strict(values, range(len(values)), return_dtype=narwhals().Int64)
+            index[~series.is_null().to_numpy()] = places.to_numpy()
+    gaps = [place for place, value in enumerate(values) if value != value]
+    return np.where(np.isin(index, gaps), -1, index), values
 
 
 def _decoded(series: Any) -> Any:

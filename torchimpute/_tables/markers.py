@@ -1,25 +1,29 @@
 """The `missing_values` option: further values that stand for a gap."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._options import Options, by_column
+from . import keys
 from .columns import Column, Label, locate
 
 Markers = list[tuple[Any, ...]]  # for each column of a table
 
 
 def for_columns(options: Options, names: Sequence[Label]) -> Markers:
-    """Empty if there are none at all."""
+    """Empty if there are none at all. The time and the group have none."""
     option = by_column(options.missing_values)
     found: Markers = [()] * len(names) if option else []
     for column, values in option:
         places = range(len(names)) if column is None else [locate(column, names, "missing_values")]
         for place in places:
             found[place] += values
+    for place in chain(*keys.positions(options, names)) if found else ():
+        found[place] = ()
     return found
 
 

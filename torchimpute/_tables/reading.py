@@ -4,13 +4,27 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._core.encodings import MAX_FEATURES
+from .._core.temporal.clock import Clock, Keys
 from .._options import Options
-from . import frames, markers, streams
+from . import frames, keys, markers, streams
 from .arrays import Table, read_array, refuse_infinity
-from .columns import Column, Label, by_reason, classify, label, locate, passed, used
+from .columns import (
+    GROUP,
+    TIME,
+    Column,
+    Label,
+    by_reason,
+    classify,
+    label,
+    likely_keys,
+    locate,
+    passed,
+    used,
+)
 from .frames import Frame, is_frame
 
 
@@ -23,52 +37,93 @@ class Prepared(NamedTuple):
     categorical: list[int]
     options: Options  # with bounds for x's columns alone
     numbers: Tensor | None  # each row's place in its stream
+    keys: Keys | None = None
+    aside: tuple[int, ...] = ()  # an array's time and group columns, which x holds as 0
+    unused: tuple[str | bool | None, str | None] = (None, None)  # a likely time and group
 
 
 def prepare(data: Any, observed: Any, options: Options, name: str) -> Prepared:
     """Read a table, a frame or batches, and decide what each column is."""
-    numbers = None
+    numbers = series = None
     if streams.is_stream(data):
         if observed is not None:
             raise TypeError("observed cannot go with batches; put NaN at the gaps of each batch")
-        data, numbers = streams.sample(data, options.max_reference)
+        data, numbers, series = streams.sample(data, options.max_reference, options.in_context)
     if is_frame(data):
         frame = _wrap(data, observed)
         _demand_table(frame.shape, name)
         rows, columns = _read_new(frame, options, name)
-        x, names, options = rows.x, rows.names, _for_used(options, columns)
         categorical = [j for j, column in enumerate(rows.columns) if column.role == "category"]
+        found = Prepared(
+            rows.x, rows.names, columns, categorical, _for_used(options, columns), numbers,
+            rows.keys, unused=_unused(frame, columns, options, rows.x),
+        )  # fmt: skip
     else:
         table = read_array(data, observed, name)
         _demand_table((*table.leading, table.x.shape[1]), name)
-        x, names, columns = table.x.detach(), list(range(table.x.shape[1])), None
-        categorical = _positions(options, names)
-        x = markers.blank(x, markers.as_table(markers.for_columns(options, names), None))
-    refuse_infinity(x, name, names)
-    return Prepared(x, names, columns, categorical, options, numbers)
+        names = list(range(table.x.shape[1]))
+        table = Reader(None, len(names), options, None).array(table, series)
+        categorical = [j for j in _positions(options, names) if j not in table.aside]
+        found = Prepared(
+            table.x.detach(), names, None, categorical, options, numbers, table.keys, table.aside
+        )
+    refuse_infinity(found.x, name, found.names)
+    one_series = options.time is True and options.group is None and series is None
+    if one_series and numbers is not None and found.keys and found.keys.clock.kind == "order":
+        # The stretches of a sample do not follow on from one another.
+        found = found._replace(keys=found.keys._replace(stamp=numbers.double()))
+    return found
 
 
 class Reader:
     """Reads rows with the `columns` of a fitted frame, by name, or else with `width` of them."""
 
-    def __init__(self, columns: Sequence[Column] | None, width: int, options: Options) -> None:
-        self.columns, self.width = columns, width
-        names = [column.name for column in columns] if columns else range(width)
-        self.markers = markers.for_columns(options, names)
+    def __init__(
+        self, columns: Sequence[Column] | None, width: int, options: Options, clock: Clock | None
+    ) -> None:
+        self.columns, self.width, self.options, self.clock = columns, width, options, clock
+        self.names = [column.name for column in columns] if columns else list(range(width))
+        self.time, self.group = keys.positions(options, self.names)
+        self.markers = markers.for_columns(options, self.names)
         self.numeric_markers = markers.as_table(self.markers, columns)
 
     def __call__(self, data: Any, observed: Any = None) -> Table | Frame:
         if isinstance(data, Tensor) or not is_frame(data):
             table = read_array(data, observed)
+            if self.columns and (self.time or self.group):
+                raise TypeError(
+                    "the imputer was fitted on a data frame with time or group columns, which an "
+                    "array lacks; pass a data frame, or fit on an array and give their positions"
+                )
             _demand_width(table.x.shape[1], self.width)
-            return table._replace(x=markers.blank(table.x, self.numeric_markers))
-        frame = _wrap(data, observed)
+            return self.array(table)
+        frame, names = _wrap(data, observed), self.names
         if self.columns is None:
             _demand_width(frame.shape[1], self.width)
-        columns = self.columns or [Column(label(name), "number") for name in frame.columns]
-        rows = self.frame(frame, columns, "x")
+            names = [label(name) for name in frame.columns]
+        rows = self.frame(frame, self.columns or [Column(name, "number") for name in names], "x")
         refuse_infinity(rows.x, "x", rows.names)
-        return rows
+        if not self.options.in_context:
+            return rows
+        time, group = ([names[j] for j in own] for own in (self.time, self.group))
+        if self.columns is None:
+            rows.x[:, self.time + self.group] = 0.0
+        return rows._replace(keys=self.keys(frame, time, group))
+
+    def array(self, table: Table, series: Tensor | None = None) -> Table:
+        table = table._replace(x=markers.blank(table.x, self.numeric_markers))
+        if not self.options.in_context or torch.compiler.is_compiling():  # the operator reads keys
+            return table
+        refuse_infinity(table.x)
+        series = keys.series_of(table.leading) if series is None else series
+        found = keys.of_array(table.x, series, self.options)
+        return table.setting_aside(self.time + self.group, found)
+
+    def keys(
+        self, frame: Any, time: Sequence[Label], group: Sequence[Label], start: int = 0
+    ) -> Keys:
+        """Those of a Narwhals frame, whose first row is row `start` of a longer table."""
+        return keys.of_frame(frame, time, group, self.options, self.clock, start)
 
     def frame(self, frame: Any, columns: Sequence[Column], name: str) -> Frame:
         """`columns` stand for the used ones, in their order, under the names in this frame."""
@@ -91,7 +146,24 @@ def _read_new(frame: Any, options: Options, name: str) -> tuple[Frame, tuple[Col
     own = dict(zip(names, markers.for_columns(options, names), strict=False))
     blank = frames.blanked(frame, own) if own else frame
     columns = _survey(blank, options)
-    return frames.read(frame, columns, name, blank), columns
+    rows = frames.read(frame, columns, name, blank)
+    if options.in_context:
+        time, group = ([names[j] for j in own] for own in keys.positions(options, names))
+        rows = rows._replace(keys=keys.of_frame(frame, time, group, options))
+    return rows, columns
+
+
+def _unused(
+    frame: Any, columns: Sequence[Column], options: Options, x: Tensor
+) -> tuple[str | bool | None, str | None]:
+    """The time and the group that a table with gaps plainly has, and that were not given."""
+    if len(x) < 20 or not x.isnan().any():
+        return None, None
+    time, group = likely_keys(frame, columns)
+    return (
+        (keys.has_time_index(frame.to_native()) or time) if options.time is None else None,
+        group if options.group is None else None,
+    )
 
 
 def _demand_width(found: int, width: int) -> None:
@@ -122,12 +194,19 @@ def _demand_table(shape: tuple[int, ...], name: str) -> None:
 
 
 def _survey(frame: Any, options: Options) -> tuple[Column, ...]:
-    declared = _positions(options, [label(name) for name in frame.columns])
-    columns = tuple(classify(one, j in declared) for j, one in enumerate(frame.iter_columns()))
+    names = [label(name) for name in frame.columns]
+    declared, (time, group) = _positions(options, names), keys.positions(options, names)
+    reasons = dict.fromkeys(time, TIME) | dict.fromkeys(group, GROUP)
+    columns = tuple(
+        Column(names[j], "passed", reason=reasons[j])
+        if j in reasons
+        else classify(one, j in declared)
+        for j, one in enumerate(frame.iter_columns())
+    )
     if not used(columns):
-        reasons = ", ".join(by_reason(passed(columns)))
+        why = ", ".join(by_reason(passed(columns)))
         raise ValueError(
-            f"the frame has no column of numbers or categories: {reasons}; convert some to "
+            f"the frame has no column of numbers or categories: {why}; convert some to "
             "numbers, or name them in categorical"
         )
     return columns

@@ -1,18 +1,20 @@
 """A uniform sample of the rows in an iterable of batches."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from .._core.seeded import mix, to_uniform
 from . import frames
 from .arrays import read_array, refuse_infinity
 from .columns import label
 
 DEFAULT_CAP = 100_000
+STRETCHES = 8
 
 
 def is_stream(data: Any) -> bool:
@@ -23,23 +25,36 @@ def is_stream(data: Any) -> bool:
     return isinstance(data, Iterable | Dataset) and not whole
 
 
-def sample(batches: Any, most: int | None) -> tuple[Any, Tensor]:
-    """At most `most` of the rows, in their order, as one table or frame; and their row numbers.
+class Sample(NamedTuple):
+    table: Any
+    numbers: Tensor  # each row's place in the stream
+    series: Tensor | None  # and its entry's, if the batches are (..., steps, columns)
+
+
+def sample(batches: Any, most: int | None, stretches: bool = False) -> Sample:
+    """At most `most` of the rows, in their order, as one table or frame.
 
     Row i gets the i-th key of a seeded sequence and the least keys win, so the sample does not
-    depend on where the batches end. Little more than twice `most` rows are held at once.
+    depend on where the batches end. Little more than twice `most` rows are held at once. With
+    `stretches`, consecutive rows share a key, so that they are kept or dropped together.
     """
     most, generator = most or DEFAULT_CAP, np.random.default_rng(0)
     parts: list[Any] = []
-    tags: list[np.ndarray] = []  # the (key, row number) of each row in `parts`
+    tags: list[np.ndarray] = []  # the (key, row number, entry) of each row in `parts`
     seen, held, threshold = 0, 0, 1.0
     for batch in batches:
         part = _read(_inputs_of(batch), parts[0] if parts else None, seen)
+        numbers, shape = seen + np.arange(len(part)), np.shape(_inputs_of(batch))
+        entries = (
+            numbers - (numbers - seen) % max(1, shape[-2]) if len(shape) > 2 else 0 * numbers - 1
+        )
         keys = generator.random(len(part))
+        if stretches:
+            keys = to_uniform(mix(torch.from_numpy(numbers // (most // STRETCHES + 1)), 0)).numpy()
         chosen = np.flatnonzero(keys < threshold)
         if len(chosen) or not parts:
             parts.append(part[chosen])  # a copy: a loader may reuse its memory
-            tags.append(np.stack([keys[chosen], seen + chosen], 1))
+            tags.append(np.stack([keys[chosen], numbers[chosen], entries[chosen]], 1))
         seen, held = seen + len(part), held + len(chosen)
         if held > 2 * most:
             kept, tag = _least(parts, tags, most)
@@ -47,7 +62,9 @@ def sample(batches: Any, most: int | None) -> tuple[Any, Tensor]:
     if not seen:
         raise ValueError("the batches hold no rows; if they come from a generator, it is used up")
     kept, tag = _least(parts, tags, most)
-    return kept if isinstance(kept, Tensor) else kept.to_native(), torch.tensor(tag[:, 1]).long()
+    rows, series = torch.tensor(tag[:, 1:]).long().T.contiguous()
+    table = kept if isinstance(kept, Tensor) else kept.to_native()
+    return Sample(table, rows, series if (series >= 0).any() else None)
 
 
 def _inputs_of(batch: Any) -> Any:

@@ -21,6 +21,7 @@ IN_A_SHELL = {  # what differs from the library
     "max_reference": f"The default is {DEFAULT_CAP:,}.",
     "memory_limit": "Sizes such as 500M and 2G work too.",
     "missing_values": "Write -999 or q1=98,99; it may be repeated. A model keeps them.",
+    "time": "Write --time date, --time date,hour or, for the order of the rows, --time alone.",
     "progress": "On in a terminal.",
 }
 
@@ -196,5 +197,7 @@ def _encoding(text: str) -> str:
 COLUMNS: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "COLUMNS"}
 SPECIAL: dict[str, dict[str, Any]] = {
     "categorical": COLUMNS,
+    "time": {"type": _names, "nargs": "?", "const": True, "metavar": "COLUMNS"},
+    "group": COLUMNS,
     "missing_values": {"type": _markers, "action": "append", "metavar": "[COLUMN=]VALUES"},
 }

@@ -150,6 +150,10 @@ def _filler(
     filler = BatchFiller(model.fitted, source.match(model.columns), wanted, flags.std)
     if taken := [name for name in filler.added if name in source.names]:
         raise ValueError(f"{source.label} has a column {taken[0]!r} already; rename it")
+    if model.fitted.options.in_context:
+        if folders.under_torchrun():
+            raise ValueError("--time and --group need the rows in order; run this without torchrun")
+        filler.read_ahead(source, learning.key_names(model, source))
     reason = "used, but not filled"
     model.alone.update((name, reason) for name in filler.names if name not in wanted)
     with bar(flags, "filling", source.rows if rows is None else rows) as filler.progress:

@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from .._model import fill
 from .._model.fitted import Fitted
 from .._tables import frames
 from .._tables.columns import Column
+from .source import Source
+from .windows import Windows
 
 
 class Filled(NamedTuple):
@@ -26,10 +27,13 @@ class Tally:
     rows: int = 0
     fallbacks: int = 0
     cells: Counter[str] = field(default_factory=Counter)
+    left: int = 0  # gaps in runs past --max-gap
 
     def __add__(self, other: "Tally") -> "Tally":
         cells = self.cells + other.cells
-        return Tally(self.rows + other.rows, self.fallbacks + other.fallbacks, cells)
+        return Tally(
+            self.rows + other.rows, self.fallbacks + other.fallbacks, cells, self.left + other.left
+        )
 
 
 class BatchFiller:
@@ -41,6 +45,7 @@ class BatchFiller:
         self.fitted, self.columns, self.tally = fitted, columns, Tally()
         self.wanted = wanted
         self.progress: Any = None
+        self.windows: Windows | None = None  # with `time` or `group`
         self.names = [str(column.name) for column in columns]
         self._written = np.array([name in wanted for name in self.names])
         filled = np.flatnonzero(self._written).tolist()
@@ -53,16 +58,25 @@ class BatchFiller:
         )
 
     def fill(self, table: pa.Table) -> Filled:
-        rows = self.fitted.read.frame(frames.wrap(table), self.columns, "the file")
-        found = fill.explain(rows.x, self.fitted.filler(rows.x))
-        missing, std = rows.x.isnan().numpy() & self._written, found.std.numpy()
+        rows = self._read(table)
+        found = self.windows.take(len(table)) if self.windows else self.fitted.explain(rows.x, None)
+        gaps, std = rows.x.isnan().numpy() & self._written, found.std.numpy()
+        missing = rows.written(found.values).numpy() & gaps
         fallbacks = int((found.fallback.numpy() & missing.any(1)).sum())
         cells = Counter(dict(zip(self.names, missing.sum(0).tolist(), strict=True)))
-        self.tally += Tally(len(table), fallbacks, cells)
+        self.tally += Tally(len(table), fallbacks, cells, int((gaps & ~missing).sum()))
         if self.progress is not None:
             self.progress.update(len(table))
         added = [std[:, j] for j in self._with_std] + [missing[:, j] for j in self._indicated]
         return Filled(rows.filled(found.values), missing, added)
+
+    def read_ahead(self, source: Source, keys: tuple[list[str], list[str]]) -> None:
+        """Fill each batch in the context of the rows around it. They must come in order."""
+        tables = (self._read(table).x for table in source.values(self.columns))
+        self.windows = Windows(source, self.fitted, keys, tables)
+
+    def _read(self, table: pa.Table) -> frames.Frame:
+        return self.fitted.read.frame(frames.wrap(table), self.columns, "the file")
 
     def known_values(self) -> Iterator[np.ndarray]:
         """For each column, the numbers that a fill must be able to equal when it is rounded."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from .. import _notices
@@ -21,7 +22,8 @@ from .formats import open_source
 from .source import Source, bar, resolve
 
 AT_FILL = (*RUNTIME, "add_indicator")  # the options that a saved model leaves open
-BY_COLUMN = ("categorical", "missing_values")
+# These name columns, or need an option that does.
+BY_COLUMN = ("categorical", "missing_values", "time", "group", "max_gap", "causal")
 
 
 class TrainingData(NamedTuple):
@@ -63,7 +65,11 @@ def training_data(
     """The usable columns of `source`, other than the `absent` ones, in batches."""
     options = options_of(flags)
     categorical = resolve(flags.options.get("categorical"), source.names, "--categorical")
-    chosen = [name for name in _selected(source, flags) if name not in absent]
+    given = flags.options.get("time")
+    time = [] if given is True else resolve(given, source.names, "--time")
+    group = resolve(flags.options.get("group"), source.names, "--group")
+    keys = list(dict.fromkeys([*time, *group]))
+    chosen = [name for name in _selected(source, flags) if name not in absent and name not in keys]
     alone = dict.fromkeys((name for name in source.names if name not in chosen), "not selected")
     alone |= source.survey(chosen, categorical)
     if chosen and not source.rows:
@@ -78,10 +84,14 @@ def training_data(
         options["missing_values"] = _markers(markers, source.names, names)
     if isinstance(bounds := options.get("bounds"), tuple | list):
         options["bounds"] = [_subset(side, source.names, names) for side in bounds]
+    options |= {
+        name: flags.options[name] for name in ("max_gap", "causal") if name in flags.options
+    }
+    options |= {"time": given is True or time, "group": group}
     most = options.get("max_reference") or DEFAULT_CAP
     sampled = f"The reference is a sample of {most:,} of {source.rows:,} rows (--max-reference)."
     checked = Options(**options)
-    table = reading.prepare(_batches(source, names, flags), None, checked, source.label)
+    table = reading.prepare(_batches(source, names, keys, flags), None, checked, source.label)
     alone |= _passed(table.columns or ())
     return TrainingData(table, names, checked, alone, [sampled] * (source.rows > most))
 
@@ -115,6 +125,17 @@ def model_for(source: Source, flags: Namespace) -> Model:
     alone = {name: model.alone.get(name, reason) for name, reason in aligned.alone.items()}
     notes = model.notes + [f"{other.label}: {note}" for note in other.notes]
     return aligned._replace(alone=alone, notes=notes)
+
+
+def key_names(model: Model, source: Source) -> tuple[list[str], list[str]]:
+    """The file's columns that hold the model's time and its group."""
+    reader, own = model.fitted.read, {name.strip(): name for name in source.names}
+    if not reader.columns and (reader.time or reader.group):
+        raise ValueError("the model's time or group is a position in an array; fit it on a file")
+    time, group = ([str(reader.names[j]).strip() for j in js] for js in (reader.time, reader.group))
+    if absent := [name for name in (*time, *group) if name not in own]:
+        raise ValueError(f"{source.label} lacks {listing(absent)}, the model's time or group")
+    return [own[name] for name in time], [own[name] for name in group]
 
 
 def _align(fitted: Fitted, source: Source, flags: Namespace, origin: str) -> Model:
@@ -180,10 +201,14 @@ def _subset(side: Any, names: list[str], kept: list[str]) -> Any:
     return side
 
 
-def _batches(source: Source, names: list[str], flags: Namespace) -> Iterator[Any]:
+def _batches(source: Source, names: list[str], keys: list[str], flags: Namespace) -> Iterator[Any]:
     """A whole array goes in as an array, so that its model is matched by position in Python."""
     array = source.kind == ".npy" and names == source.names
+    beside = source.keys(keys)
     with bar(flags, "sampling", source.rows) as progress:
         for table in source.tables(names):
+            if keys:
+                own = next(beside)
+                table = pa.table([*table.columns, *own.columns], [*names, *keys])
             yield np.column_stack(table.columns).astype(float) if array else table
             progress.update(len(table))

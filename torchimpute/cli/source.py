@@ -33,11 +33,22 @@ class Source(Protocol):
     def tables(self, names: list[str]) -> Iterator[pa.Table]:
         """The surveyed columns, with the same types in every batch and null at the gaps."""
 
+    def keys(self, names: list[str]) -> Iterator[pa.Table]:
+        """Time and group columns, in the batches of `tables`, whether surveyed or not."""
+
+    def values(self, columns: list[Column]) -> Iterator[pa.Table]:
+        """The columns that `match` returned, as `rewrite` hands them to its filler."""
+
     def match(self, columns: list[Column]) -> list[Column]:
         """Check a model's columns before filling them. Returns them as this file spells them."""
 
     def rewrite(self, file: BinaryIO, filler: "BatchFiller") -> None:
         """Write a copy with the gaps filled."""
+
+
+def counted_rows(columns: dict[str, Any], rows: int) -> pa.Table:
+    """A table of these columns, which has its length even if there are none."""
+    return pa.table(columns or {"": pa.nulls(rows)})
 
 
 def batch_rows(width: int) -> int:

@@ -12,6 +12,8 @@ def filled(tally: Tally, columns: list[Column]) -> list[str]:
     width = max((len(name + count) for name, count in counts.items()), default=0) + 2
     lines = [f"Filled {counted(tally.cells.total(), 'cell')} in {counted(tally.rows, 'row')}."]
     lines += [f"  {name}{count.rjust(width - len(name))}" for name, count in counts.items()]
+    if tally.left:
+        lines.append(f"Left unfilled: {counted(tally.left, 'cell')} in runs past --max-gap.")
     if tally.fallbacks:
         lines.append(
             f"Fallbacks: {counted(tally.fallbacks, 'row')} had no evidence or no neighbours, and "

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from ..._core.encodings import MAX_CATEGORIES
 from ..._tables.columns import Column, Label
 from ..filling import BatchFiller, Filled
-from ..source import bar, batch_rows, reading, resolve
+from ..source import bar, batch_rows, counted_rows, reading, resolve
 from .cells import GROUPED, MARKERS, Cells, Notation, Profile, fold, places
 from .layout import find_layout, is_blank
 from .records import Record
@@ -85,6 +85,19 @@ class TextFile:
             yield pa.table(
                 {name: self._typed(name, cells) for name, cells in self._read(batch, names)}
             )
+
+    def keys(self, names: list[str]) -> Iterator[pa.Table]:
+        """As text, in which only an empty cell is a gap: NA is a country, and 007 is not 7."""
+        for batch in self._batches():
+            cells = {
+                n: [r.cells[self._positions[n]].strip() or None for r in batch.data] for n in names
+            }
+            yield counted_rows(
+                {n: pa.array(c, pa.string()) for n, c in cells.items()}, len(batch.data)
+            )
+
+    def values(self, columns: list[Column]) -> Iterator[pa.Table]:
+        return (self._values(batch, columns) for batch in self._batches())
 
     def match(self, columns: list[Column]) -> list[Column]:
         self._profile([str(column.name) for column in columns])
@@ -255,15 +268,16 @@ class TextFile:
                 "categories; spell them alike if they are one."
             )
 
+    def _values(self, batch: Batch, columns: list[Column]) -> pa.Table:
+        read = zip(columns, self._read(batch, [str(c.name) for c in columns]), strict=True)
+        return pa.table({name: c.text if col.categories else c.numbers for col, (name, c) in read})
+
     def _edits(
         self, batch: Batch, filler: BatchFiller, needed: list[int]
     ) -> dict[int, tuple[dict[int, str], list[str]]]:
         """For each line that changes, its new cells by position and the cells to append."""
         names, decimal = filler.names, self._notation.decimal
-        read = zip(filler.columns, self._read(batch, names), strict=True)
-        filled = filler.fill(
-            pa.table({name: c.text if col.categories else c.numbers for col, (name, c) in read})
-        )
+        filled = filler.fill(self._values(batch, filler.columns))
         edits = {
             record.line: (dict[int, str](), more)
             for record, more in zip(batch.data, _appended(filled, decimal), strict=False)
@@ -282,6 +296,8 @@ def _appended(filled: Filled, decimal: str) -> Iterator[list[str]]:
     """The deviations and indicators of each row, to three digits."""
 
     def spell(value: float) -> str:
+        if value != value:  # a gap that was left
+            return ""
         text = np.format_float_positional(value, 3, fractional=False, trim="-") if value else "0"
         return text.replace(".", decimal)
 

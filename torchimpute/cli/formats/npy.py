@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ..._tables.columns import Column
 from ..filling import BatchFiller
-from ..source import batch_rows, reading
+from ..source import batch_rows, counted_rows, reading
 from .typed import with_gaps
 
 
@@ -35,6 +35,18 @@ class ArrayFile:
 
     def tables(self, names: list[str]) -> Iterator[pa.Table]:
         return (table for _, table in self._batches(names))
+
+    def keys(self, names: list[str]) -> Iterator[pa.Table]:
+        if len(self._shape) > 2:
+            raise ValueError(
+                f"{self.label} has shape {self._shape}, and --time and --group take (rows, "
+                "columns); fill it in Python, or give each series a number in a column"
+            )
+        for block, _ in self._batches([]):
+            yield counted_rows({name: block[:, int(name)] for name in names}, len(block))
+
+    def values(self, columns: list[Column]) -> Iterator[pa.Table]:
+        return self.tables([str(column.name) for column in columns])
 
     def match(self, columns: list[Column]) -> list[Column]:
         if texts := [column.name for column in columns if column.categories]:

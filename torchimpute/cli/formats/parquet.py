@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from ..._tables.columns import Column
 from ..filling import BatchFiller, Filled
-from ..source import batch_rows, reading
+from ..source import batch_rows, counted_rows, reading
 from .typed import with_gaps
 
 STAMP = "torchimpute"  # the key, in a part's metadata, of what the part was made from
@@ -60,12 +60,25 @@ class ParquetData:
     def tables(self, names: list[str]) -> Iterator[pa.Table]:
         typed = {field.name for field in self._stored if pa.types.is_dictionary(field.type)}
         for part in self.parts:
-            for _, table in self._batches(part, names, whole=False):
+            for _, table in self._batches(part, names, names):
                 for name in typed.intersection(names):
                     table = table.set_column(
                         names.index(name), name, table[name].dictionary_encode()
                     )
                 yield table
+
+    def keys(self, names: list[str]) -> Iterator[pa.Table]:
+        for part in self.parts:
+            for stored, _ in self._batches(part, [], stored=names or self.names[:1]):
+                own = {
+                    n: stored[n] if n in stored.column_names else [part.keys.get(n)] * len(stored)
+                    for n in names
+                }
+                yield counted_rows(own, len(stored))
+
+    def values(self, columns: list[Column]) -> Iterator[pa.Table]:
+        names = [str(column.name) for column in columns]
+        return (table for part in self.parts for _, table in self._batches(part, names, names))
 
     def match(self, columns: list[Column]) -> list[Column]:
         texts = [str(c.name) for c in columns if c.categories and isinstance(c.categories[0], str)]
@@ -101,7 +114,7 @@ class ParquetData:
         with _open(part.path) as opened:
             schema, settings = self._schema(opened.schema_arrow, filler), _settings(opened)
         with pq.ParquetWriter(file, schema, **settings) as writer:
-            for stored, table in self._batches(part, filler.names, whole=True):
+            for stored, table in self._batches(part, filler.names, None):
                 writer.write_table(_merge(stored, filler.fill(table), filler.names, schema))
             if stamp is not None:
                 writer.add_key_value_metadata({STAMP: stamp})
@@ -127,12 +140,12 @@ class ParquetData:
         return pa.unify_schemas(schemas, promote_options="permissive")
 
     def _batches(
-        self, part: Part, names: list[str], whole: bool
+        self, part: Part, names: list[str], stored: list[str] | None
     ) -> Iterator[tuple[pa.Table, pa.Table]]:
-        """Each batch as stored (all its columns, if `whole`), and `names` ready for the imputer."""
+        """Each batch with its `stored` columns (None for all), and `names` for the imputer."""
         types = {field.name: field.type for field in (*self._stored, *self._keys)}
         keys, groups = self.partitions, None if part.group is None else [part.group]
-        wanted = None if whole else [name for name in names if name not in keys]
+        wanted = stored and [name for name in stored if name not in keys]
         with (
             reading(Path(self.label, part.name if self.path.is_dir() else "")),
             _open(part.path) as f,
