@@ -60,6 +60,12 @@ def sensors(steps, columns=3, units=1, seed=0):
     )
 
 
+def intensities(rows, columns, seed=0):
+    """Positive values over decades: an abundance for each row, and 0.4 bits of noise."""
+    rng = np.random.default_rng(seed)
+    return 2 ** (rng.normal(20, 2.5, (rows, 1)) + rng.normal(0, 0.4, (rows, columns)))
+
+
 def with_outages(x, share=0.1, length=12, seed=1):
     """(..., steps, columns) with each column lost in runs of `length` steps."""
     shape = (*x.shape[:-2], x.shape[-2] // length + 1, x.shape[-1])

@@ -127,6 +127,9 @@ def default(x, learnt, n_neighbors=64, relative=True):
         disagreement = (learnt["blend"] * (estimates - blended) ** 2).sum(0)
         gain, floor = learnt["gain"], learnt["floor"]
         beyond = max(0, distance - learnt["reach"]) ** 2 * learnt["variance"]
+        beyond += np.maximum(1 - gain, 0) * np.maximum(
+            scatter + disagreement - learnt["ceiling"], 0
+        )
         variance = np.maximum(gain * (scatter + disagreement) + floor + beyond, learnt["least"])
         deviation = np.sqrt(variance) * scale
         raw = blended * scale + offset

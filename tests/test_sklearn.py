@@ -50,7 +50,8 @@ def test_checks_of_names_and_outputs(check):
 
 
 def test_it_takes_every_option_with_the_same_default(route):
-    assert dataclasses.asdict(Options()).items() <= LLSImputer().get_params().items()
+    usual = dataclasses.asdict(Options()) | {"missing_values": np.nan}  # as in KNNImputer
+    assert usual.items() <= LLSImputer().get_params().items()
     options = {"method": "rlls", "n_neighbors": 7, "alpha": 0.3, "bounds": (0, 1), **route}
     np.testing.assert_array_equal(LLSImputer(**options).fit_transform(X), impute(X, **options))
 

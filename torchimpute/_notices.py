@@ -60,6 +60,12 @@ def describe(finding: Finding, names: Sequence[Label], shell: bool = False) -> s
                 "The rows were treated as independent. If they follow one another in time, or "
                 f"belong to units, pass {(' ' if shell else ', ').join(spelt)} for better fills."
             )
+        case findings.LooksCensored(side):
+            option = f"--censored {side}" if shell else f"censored={side!r}"
+            return (
+                f"The gaps look like values {side} a detection limit. If they are, pass {option}, "
+                f"or the fills will be too {'high' if side == 'below' else 'low'}."
+            )
         case findings.Unpredictable(columns, gaps):
             return (
                 f"Nothing clearly beats the mean in {named(columns)}, so expect no better of "

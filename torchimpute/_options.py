@@ -78,6 +78,11 @@ class Options:
         None, 'With time: leave longer runs unfilled. A count of steps, or a duration such as "6h".'
     )
     causal: bool = _option(False, "With time: a fill uses no later step of the same call.")
+    censored: Any = _option(
+        None,
+        '"below" or "above": gaps tend to be values beyond what could be measured. A mapping '
+        "gives it by column, as a side or (side, limit).",
+    )
     missing_values: Any = _option(
         None,
         'Further values that mean "missing": one, a list, or either in a mapping by column, as in '
@@ -131,6 +136,14 @@ class Options:
             "use a list of column positions or names",
         )
         self._check_context()
+        self._demand(
+            "censored",
+            all(_is_side(*own) for _, own in by_column(self.censored)),
+            'use "below" or "above", or a mapping from columns to a side or (side, limit)',
+        )
+        if self.censored and (self.time is not None or not self.standardize):
+            other = "time" if self.standardize else "standardize=False"
+            raise ValueError(f"censored cannot go with {other}; leave one of them out")
         markers = [value for _, values in by_column(self.missing_values) for value in values]
         self._demand(
             "missing_values",
@@ -238,6 +251,11 @@ def _is_range(bounds: Any) -> bool:
         and len({np.size(low), np.size(high)} - {1}) <= 1
         and bool(np.all(np.less_equal(low, high)))
     )
+
+
+def _is_side(side: Any = None, limit: Any = None, *rest: Any) -> bool:
+    finite = limit is None or (type(limit) in (int, float) and math.isfinite(limit))
+    return side in ("below", "above") and finite and not rest
 
 
 def _is_device(device: Any) -> bool:

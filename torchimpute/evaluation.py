@@ -12,6 +12,7 @@ from torch import Tensor
 from . import _notices, _scores
 from ._core import copy_masking, hiding
 from ._core.baselines import fill_by_interpolation, fill_by_knn, fill_by_mean
+from ._core.censored.checks import raise_limit
 from ._core.columnwise import moments
 from ._core.encodings import fit_encoding
 from ._core.seeded import some_rows
@@ -21,7 +22,9 @@ from ._model.fit_in_context import hide_in_context
 from ._model.fitted import learn
 from ._options import Options, documents_options
 from ._tables import frames, reading
+from ._tables.arrays import Rows
 from ._tables.columns import Column, Label, listing, passed, printable
+from ._tables.limits import Limits
 
 __all__ = ["Evaluation", "evaluate"]
 
@@ -32,6 +35,8 @@ CAVEATS = {
     "alike": "Hiding known cells cannot show whether values went missing because of what they "
     'were, such as too low to measure; if so the real error is larger, and gaps="low" or "high" '
     "shows by how much it could be.",
+    "limit": "Hiding the values next to the limit cannot show the error on those further past it, "
+    "and fills that suit all of them come out biased outwards on these.",
     "random": "Hiding known cells shows the error on gaps that fall as the hidden ones did, and "
     "cannot show that the real ones do: values that went missing because of what they were are "
     "harder to fill.",
@@ -51,7 +56,8 @@ class Evaluation:
             interval, and `wrong` that of categories filled wrongly. `bias` is the mean of fill
             less truth. What does not apply is None.
         passed: The columns of a data frame that were left out, each with the reason.
-        gaps: How the cells were hidden: one of `evaluate`'s kinds, or "mask".
+        gaps: How the cells were hidden: one of `evaluate`'s kinds, "mask", or "limit" where
+            "alike" raised the limits of censored columns.
     """
 
     rows: int
@@ -147,7 +153,11 @@ def run_trial(
     most = None if given.keys else given.options.max_reference  # a sample would tear a series
     rows = some_rows(len(given.x), most, given.x.device)
     table, kind = given.x[rows].cpu().double(), gaps if isinstance(gaps, str) else "mask"
-    if given.keys and kind in ("alike", "runs"):
+    if given.censored:
+        given = _with_open_limits(given, rows.cpu())
+    if given.censored and kind == "alike":
+        folds, kind = [_past_a_raised_limit(table, given.censored.side, hide, seed)], "limit"
+    elif given.keys and kind in ("alike", "runs"):
         encoding, (_, context) = (
             fit_encoding(table, given.categorical, True),
             given.keys.enrol(table.device),
@@ -187,7 +197,8 @@ def _fill_hidden(
     shown, trial = concealed.conceal(table), _scored(concealed)
     fitted, noticed = learn(given._replace(x=shown, numbers=None), given.options, given.x.device)
     rows = slice(None) if given.keys else trial.rows  # a fill in context needs the rows around it
-    found = fitted.explain(shown[rows], given.keys)
+    cells = given.censored.cells if given.censored else None
+    found = fitted.explain(Rows(shown[rows], given.keys, None if cells is None else cells[rows]))
     values, std = (part[trial.rows] if given.keys else part for part in found[:2])
     trial = trial._replace(hidden=trial.hidden & ~values.isnan())  # past max_gap
     fills = {
@@ -200,6 +211,21 @@ def _fill_hidden(
         fills["interpolation"] = lines[trial.rows]
     fills["mean"] = fill_by_mean(trial.shown, shown, given.categorical)
     return trial, fills, std, noticed
+
+
+def _with_open_limits(given: reading.Prepared, rows: Tensor) -> reading.Prepared:
+    """Hidden cells lie inside the columns' given limits, so those have to be estimated anew."""
+    assert given.censored
+    side, limit, cells = given.censored
+    own = None if cells is None else cells[rows]
+    return given._replace(censored=Limits(side, torch.full_like(limit, torch.nan), own))
+
+
+def _past_a_raised_limit(table: Tensor, side: Tensor, share: float, seed: int) -> Trial:
+    """The censored columns lose their values nearest to the limit; the others, gaps like theirs."""
+    trial = copy_masking.alike(table, share, len(table), seed, empty_rows=False)
+    beyond, _ = raise_limit(trial.truth, side, share)
+    return trial._replace(hidden=beyond.where((side != 0) & beyond.any(0), trial.hidden))
 
 
 def _folds(kind: str, table: Tensor, share: float, seed: int) -> list[Trial]:

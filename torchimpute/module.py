@@ -81,7 +81,7 @@ class Imputer(nn.Module):
         """Fill x, and say how sure each fill is and where it came from."""
         fitted = fitted_of(self)
         table = fitted.read(x, observed)
-        found = fitted.explain(table.x, table.keys)
+        found = fitted.explain(table.asked)
         return Explanation(
             values=table.filled(found.values),
             std=table.cells(found.std, 0.0),
@@ -108,7 +108,7 @@ class Imputer(nn.Module):
         fitted = fitted_of(self)
         table = fitted.read(x, observed)
         generator = generator or torch.Generator().manual_seed(0)
-        return table.draws(fitted.draw(table.x, table.keys, int(n), generator))
+        return table.draws(fitted.draw(table.asked, int(n), generator))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted imputer to a file, atomically. The file contains the reference rows."""
@@ -132,7 +132,7 @@ class Imputer(nn.Module):
         """`rows` are those that `impute` is about to fill, if they are not x."""
         table = reading.prepare(x, observed, self._options, name)
         fitted, noticed = learn(table, self._options, self._device, std)
-        if not self._options.in_context:
+        if fitted.model.row_wise:
             noticed += inspection.empty_rows(table.x if rows is None else fitted.read(*rows).x)
         _notices.warn(noticed, table.names, passed(table.columns or ()))
         self._adopt(fitted, fitted.model.device)

@@ -51,6 +51,7 @@ class LLSImputer(TransformerMixin, BaseEstimator):
         group: Any = Options.group,
         max_gap: Any = Options.max_gap,
         causal: bool = Options.causal,
+        censored: Any = Options.censored,
         add_indicator: bool = Options.add_indicator,
         backend: str = Options.backend,
         device: Any = Options.device,
@@ -72,6 +73,7 @@ class LLSImputer(TransformerMixin, BaseEstimator):
         self.group = group
         self.max_gap = max_gap
         self.causal = causal
+        self.censored = censored
         self.add_indicator = add_indicator
         self.backend = backend
         self.device = device

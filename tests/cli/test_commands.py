@@ -39,7 +39,8 @@ EFFECTS = {
 
 def test_every_option_is_covered_below():
     runtime = {"backend", "device", "memory_limit", "progress"}
-    assert {*EFFECTS, *runtime} == {field.name for field in dataclasses.fields(Options)}
+    elsewhere = {"time", "group", "max_gap", "causal", "censored", "missing_values"}
+    assert {*EFFECTS, *runtime, *elsewhere} == {field.name for field in dataclasses.fields(Options)}
 
 
 @pytest.mark.parametrize("name", EFFECTS)

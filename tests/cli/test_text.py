@@ -256,9 +256,10 @@ def test_fills_are_quoted_where_they_need_it(shell):
 def test_added_columns_line_up_in_uneven_rows(shell):
     text = "a;b;\r\n1,5;2\r\n\r\n2,5;4;;\r\nNA;NA;"
     out, _ = shell.fill(text, "--std", "--add-indicator")
+    # The deviations are Student's: 6.314 / 1.645 · √(1 + 1/2) · √0.5 for 1.5 and 2.5.
     assert out == (
         "a;b;;a_std;b_std;missingindicator_a;missingindicator_b\r\n"
-        "1,5;2;;0;0;0;0\r\n\r\n2,5;4;;0;0;0;0;\r\n2,0;3;;0,5;1;1;1"
+        "1,5;2;;0;0;0;0\r\n\r\n2,5;4;;0;0;0;0;\r\n2,0;3;;3,32;6,65;1;1"
     )
 
 

@@ -39,7 +39,7 @@ def test_windows_give_the_fills_of_the_whole_file(shell, monkeypatch, order, suf
         "--max-reference=3000",
     )
     expected, sizes, explain = Imputer.load("model.pt")(table), [], Fitted.explain
-    monkeypatch.setattr(Fitted, "explain", lambda s, x, k: sizes.append(len(x)) or explain(s, x, k))
+    monkeypatch.setattr(Fitted, "explain", lambda s, r: sizes.append(len(r.x)) or explain(s, r))
     shell("fill", f"in.{suffix}", "-o", f"out.{suffix}", "--model=model.pt")
     filled = (
         pd.read_csv("out.csv", dtype={"site": str}, keep_default_na=False)

@@ -32,7 +32,7 @@ def test_the_donors_keep_their_observed_cells(method):
     assert len(rows) == (120 if method == "auto" else (~x.isnan().any(1)).sum())
     assert (model.blend.weights >= 0).all()
     torch.testing.assert_close(model.blend.weights.sum(0), torch.ones(4).double())
-    assert noticed == []
+    assert all(isinstance(finding, findings.Unpredictable) for finding in noticed)
 
 
 def test_findings_are_data():

@@ -171,7 +171,7 @@ def test_batches_of_series_in_a_network():
     (gradient,) = torch.autograd.grad(filled.square().sum(), batch)
     nudge = 1e-6 * torch.randn(batch.shape, generator=torch.Generator().manual_seed(0)).double()
     change = (layer(x[:8] + nudge).square() - layer(x[:8] - nudge).square()).sum() / 2
-    assert (gradient * nudge).sum() == pytest.approx(change, rel=1e-3)
+    assert float((gradient * nudge).sum()) == pytest.approx(float(change), rel=1e-3)
 
     shapes = [{0: torch.export.Dim("batch")}]
     exported = torch.export.export(layer, (x[:4],), dynamic_shapes=shapes).module()

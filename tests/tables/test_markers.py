@@ -58,10 +58,10 @@ def test_frames_keep_their_types_and_the_columns_that_pass_through(kind):
 
 def test_the_command_line(shell):
     pd.DataFrame(X, columns=list("abcd")).to_csv("plain.csv", index=False)
-    pd.DataFrame(CODED, columns=list("abcd")).to_csv("in.csv", index=False)
-    assert "'a' (-999.9)" in (said := shell("fill", "in.csv", "-o", "out.csv").err)
+    pd.DataFrame(CODED.round(), columns=list("abcd")).to_csv("in.csv", index=False)
+    assert "'a' (-1000)" in (said := shell("fill", "in.csv", "-o", "out.csv").err)
     assert "--missing-values" in said
-    flags = ["--missing-values", "-999.9", "--missing-values=b=98,99", "--missing-values", "2=99"]
+    flags = ["--missing-values", "-1000", "--missing-values=b=98,99", "--missing-values", "2=99"]
     shell("fill", "plain.csv", "-o", "expected.csv")
     shell("fit", "in.csv", "-o", "model.pt", *flags)
     for how in (flags, ["--model", "model.pt"]):

@@ -10,6 +10,7 @@ from torch import Tensor
 from .columnwise import moments, power_of_two
 from .outliers import no_fences
 from .parts import Form, Part
+from .warp import Warp
 
 MAX_CATEGORIES = 100
 MAX_FEATURES = 100_000
@@ -37,6 +38,7 @@ class Encoding(Part):
     fences: Annotated[Tensor, Form(2, "columns", finite=False)]  # cells outside them are wild
     bounds: Annotated[Tensor, Form(2, "columns", finite=False)]  # the range of the fills
     standardized: bool  # or else all the columns share one scale
+    warp: Warp | None = None  # the log scale of some columns, which comes first
 
     @property
     def alpha_unit(self) -> Tensor:
@@ -59,7 +61,7 @@ class Encoding(Part):
     def encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """(z, observed) for the rows of x."""
         usable, inert = self._spread(self.evidence(x)), self.scale == 0
-        z = self._spread(x).to(torch.float64, copy=True)
+        z = self._spread(self._warped(x)).to(torch.float64, copy=True)
         if len(self.categorical):
             z = torch.where(self.level.isnan(), z, z == self.level)
         z = z.sub_(self.offset).div_(self.scale + inert).nan_to_num_().mul_(usable & ~inert)
@@ -75,31 +77,60 @@ class Encoding(Part):
             chosen = chosen.index_copy(1, self.categorical, picked)
         return chosen
 
-    def decode(self, z: Tensor) -> Tensor:
-        """The columns, in their own units, that z stands for."""
+    def place(self, x: Tensor) -> Tensor:
+        """Where bounds or limits lie in z. They stay infinite or NaN if they are."""
+        return (self._spread(self._warped(x)) - self.offset) / (self.scale + (self.scale == 0))
+
+    def decode(self, z: Tensor, variance: Tensor | None = None) -> Tensor:
+        """The columns, in their own units, that z stands for.
+
+        On a log scale the mean of a value depends on its `variance`. Without one, z is exact.
+        """
         raw = z * self.scale + self.offset
-        if not len(self.categorical):
+        if len(self.categorical):
+            raw = torch.where(self.level.isnan(), raw, self.level).gather(1, self.choose(z))
+        if self.warp is None:
             return raw
-        return torch.where(self.level.isnan(), raw, self.level).gather(1, self.choose(z))
+        if variance is None:
+            return self.warp.inverse(raw)
+        return self.warp.fill(
+            raw,
+            (variance.clamp_max(FARTHEST) * self.scale.clamp_max(FARTHEST).square())[:, self.first],
+        )
+
+    def deviations(self, z: Tensor, variance: Tensor, dtype: torch.dtype) -> Tensor:
+        """Each cell's standard deviation in its column's unit; a category's is its indicator's."""
+        chosen = self.choose(z)
+        std = (variance.sqrt() * self.scale).gather(1, chosen)
+        if self.warp:
+            mean, columns = (z * self.scale + self.offset)[:, self.first], self.warp.columns
+            std[:, columns] = self.warp.std(mean, std.square())[:, columns]
+        known = variance.gather(1, chosen) < torch.inf
+        return std.clamp_max(torch.finfo(dtype).max).where(known, torch.inf).to(dtype)
 
     def clip(self, z: Tensor) -> Tensor:
         """z inside the bounds."""
-        ends = (self.bounds[:, self.source] - self.offset) / self.scale
-        ends = ends.where(self.scale > 0, 0.0).clamp(-FARTHEST, FARTHEST)
+        ends = (self.place(self.bounds) * (self.scale > 0)).nan_to_num().clamp(-FARTHEST, FARTHEST)
         return z.clamp(ends[0], ends[1])
 
-    def fill_in(self, x: Tensor, z: Tensor) -> Tensor:
+    def fill_in(self, x: Tensor, z: Tensor, variance: Tensor | None = None) -> Tensor:
         """x with its gaps taken from z, inside the bounds and the range of x's dtype."""
-        values, largest = self.decode(z).clamp(*self.bounds), torch.finfo(x.dtype).max
+        values, largest = self.decode(z, variance).clamp(*self.bounds), torch.finfo(x.dtype).max
         return torch.where(x.isnan(), values.clamp(-largest, largest).to(x.dtype), x)
+
+    def _warped(self, x: Tensor) -> Tensor:
+        return self.warp.forward(x) if self.warp else x
 
     def _spread(self, columns: Tensor) -> Tensor:
         return columns[:, self.source] if len(self.categorical) else columns
 
 
-def fit_encoding(x: Tensor, categorical: Sequence[int], standardize: bool) -> Encoding:
+def fit_encoding(
+    x: Tensor, categorical: Sequence[int], standardize: bool, warp: Warp | None = None
+) -> Encoding:
     """Learn the categories and the scales of x's columns. It has no fences or bounds yet."""
-    offset, scale, counts = moments(x)
+    warp = warp if warp and len(warp.columns) else None
+    offset, scale, counts = moments(warp.forward(x) if warp else x)
     empty = counts == 0
     levels = {j: _categories(x, j) for j in sorted(set(categorical)) if not empty[j]}
     positions = torch.tensor(list(levels), dtype=torch.long, device=x.device)
@@ -128,7 +159,7 @@ def fit_encoding(x: Tensor, categorical: Sequence[int], standardize: bool) -> En
             scale[own] = (share * (1 - share)).sum().sqrt()
     limits = no_fences(x), no_fences(x)
     return Encoding(
-        source, level, offset, scale, first, empty, positions, slots, *limits, standardize
+        source, level, offset, scale, first, empty, positions, slots, *limits, standardize, warp
     )
 
 

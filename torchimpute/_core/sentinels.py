@@ -20,7 +20,7 @@ def find_sentinels(x: Tensor, categorical: Sequence[int]) -> dict[int, list[floa
     repeated = (x[:, None] == extremes(x).to(x.dtype)).sum(0, dtype=torch.int32).amax(0) > 1
     repeated[list(categorical)] = False
     columns = positions(repeated)
-    ordered = x[:, columns].T.contiguous().cpu().numpy()
+    ordered = x[:, columns].T.double().contiguous().cpu().numpy()
     ordered.sort()
     found = {
         j: _apart(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 NINETY = 1.645  # deviations on each side of a 90% interval
+HIDDEN_SHARE = 0.1  # in `fit`
 MOST_ROWS = 4096
 MOST_CELLS = 2**18
 

@@ -12,7 +12,7 @@ from .._core.parts import Form, Part
 from .._core.trial import NINETY, Trial
 
 PRIOR_CELLS = 30  # the weight of all the columns' experience beside one column's own
-FAMILIAR = 0.95  # the share of the trial's rows that count as near enough to a donor
+FAMILIAR = 0.95  # the share of the trial's distances and variances that count as tested
 FEW, ENOUGH = 8, 20  # values in a column: up to FEW, nothing is known of it but their scatter
 
 
@@ -21,19 +21,22 @@ class Calibration(Part):
     """variance = gain · raw + floor + (distance - reach)₊² · the column's own, or `least`.
 
     `distance` is to the row's nearest donor, as a root mean square over its features. The trial
-    has tested nothing past `reach`, where a value may change as fast as the row's features do.
+    has tested nothing past `reach`, where a value may change as fast as the row's features do. Nor has it
+    tested raw variances above `ceiling`, so the gain does not shrink that part of them.
     """
 
     name = "calibration"
 
     gain: Annotated[Tensor, Form("features")]
     floor: Annotated[Tensor, Form("features")]
+    ceiling: Annotated[Tensor, Form("features", finite=False)]
     least: Annotated[Tensor, Form("features", finite=False)]
     reach: float | None
 
     @classmethod
     def identity(cls, like: Tensor) -> Self:
-        return cls(torch.ones_like(like), torch.zeros_like(like), torch.zeros_like(like), None)
+        zero = torch.zeros_like(like)
+        return cls(zero + 1, zero, zero + torch.inf, zero, None)
 
     @classmethod
     def fit(
@@ -57,11 +60,13 @@ class Calibration(Part):
         pooled = pooled * counts.sum() / (counts.sum() + 5)
         gain = ((counts * own + PRIOR_CELLS * pooled) / (counts + PRIOR_CELLS)).exp()
         gain = gain.where(numeric, 1.0)
+        ceiling = raw.nanquantile(FAMILIAR, dim=0).nan_to_num()
         reach = float(distances.quantile(FAMILIAR)) if len(distances) else 0.0
-        return cls(gain, gain * floor, _least_variance(training), reach)
+        return cls(gain, gain * floor, ceiling, _least_variance(training), reach)
 
     def __call__(self, raw: Tensor, distances: Tensor, whole: Tensor) -> Tensor:
-        variance = self.gain * raw + self.floor
+        untested = (1 - self.gain).clamp_min(0) * (raw - self.ceiling).clamp_min(0)
+        variance = self.gain * raw + self.floor + untested
         if self.reach is None:
             return variance
         return variance + (distances[:, None] - self.reach).clamp_min(0).square() * whole

@@ -44,10 +44,9 @@ class Spread(NamedTuple):
 
 
 @torch.no_grad()
-def draw(x: Tensor, filler: Filler, n: int, generator: torch.Generator) -> Tensor:
+def draw(x: Tensor, filler: Filler, n: int, seed: Tensor) -> Tensor:
     """n copies of x, each with its gaps drawn at random; (n, rows, columns)."""
     encoding, device = filler.model.encoding, filler.model.device
-    seed = torch.randint(2**62, (), generator=generator, device=generator.device).to(device)
     out = x.expand(n, -1, -1).clone(memory_format=torch.contiguous_format)
 
     def work(x: Tensor, places: Tensor, n_gaps: int, memory: int) -> tuple[()]:

@@ -10,6 +10,7 @@ from .._core.backend import Backend
 from .._core.columnwise import any_in_row
 from .._core.encodings import Encoding
 from .._core.estimators.contract import GlobalEstimator, Prediction, Rows
+from .._core.linalg.ridge import TINY
 from .._core.search.neighbors import Search
 from .._options import Options
 from .._runtime.chunks import Work, collect, run_chunks
@@ -75,8 +76,9 @@ class Filler(NamedTuple):
     def fill(self, x: Tensor, n_gaps: int, memory: int) -> tuple[Tensor]:
         """A chunk of rows, filled."""
         rows = self.find_neighbors(x, n_gaps, memory)
-        z = self.model.blend(self.guess(rows).estimates)
-        return (self.model.encoding.fill_in(x, z),)
+        guess, encoding = self.guess(rows), self.model.encoding
+        variance = self.variance(guess) if encoding.warp else None  # which moves a log's mean
+        return (encoding.fill_in(x, self.model.blend(guess.estimates), variance),)
 
     def find_neighbors(self, x: Tensor, n_gaps: int, memory: int) -> Rows:
         encoding, reference = self.model.encoding, self.model.reference
@@ -107,9 +109,8 @@ class Filler(NamedTuple):
         estimates = model.encoding.clip(
             torch.where(fallback[:, None, None], reference.mean, estimates)
         )
-        squares = (reference.donors[rows.neighbors[:, 0]] - rows.z.detach()).square()
-        distance = (squares * rows.weights).sum(1) / (reference.variance * rows.weights).sum(1)
-        distance = distance.nan_to_num().sqrt()
+        squares = (reference.donors[rows.neighbors[:, 0]] - rows.z).square() * rows.weights
+        distance = (squares.sum(1) / (rows.weights @ reference.variance + TINY) + TINY).sqrt()
         return Guess(estimates, self._variance(predictions), alpha, distance, fallback, unfounded)
 
     def answer(self, x: Tensor, n_gaps: int, memory: int) -> Answer:
@@ -179,11 +180,13 @@ class Filler(NamedTuple):
 def decode(x: Tensor, answer: Answer, encoding: Encoding) -> Filled:
     """An answer in x's columns and units."""
     missing, chosen = x.isnan(), encoding.choose(answer.z)
-    std = (answer.variance.sqrt() * encoding.scale).clamp_max(torch.finfo(x.dtype).max)
-    std = std.where(answer.variance < torch.inf, torch.inf).gather(1, chosen).where(missing, 0.0)
-    alpha = (answer.alpha.gather(1, chosen) * encoding.alpha_unit).where(missing, torch.nan)
+    std = encoding.deviations(answer.z.detach(), answer.variance.detach(), x.dtype)
+    alpha = (answer.alpha.detach().gather(1, chosen) * encoding.alpha_unit).where(
+        missing, torch.nan
+    )
     fallback = answer.unfounded.any(1) | (missing & encoding.empty).any(1)
-    return Filled(encoding.fill_in(x, answer.z), std.to(x.dtype), alpha, answer.neighbors, fallback)
+    values = encoding.fill_in(x, answer.z, answer.variance)
+    return Filled(values, std.where(missing, 0.0), alpha, answer.neighbors, fallback)
 
 
 def _count_gaps(x: Tensor, encoding: Encoding) -> Tensor:

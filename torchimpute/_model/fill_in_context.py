@@ -40,7 +40,7 @@ def explain(x: Tensor, keys: Keys, filler: Filler) -> Filled:
 
 
 @torch.no_grad()
-def draw(x: Tensor, keys: Keys, filler: Filler, n: int, generator: torch.Generator) -> Tensor:
+def draw(x: Tensor, keys: Keys, filler: Filler, n: int, seed: Tensor) -> Tensor:
     """n copies of x, where each run of gaps is a random path about its fills."""
     if not len(x):
         return x.expand(n, -1, -1).clone()
@@ -53,7 +53,6 @@ def draw(x: Tensor, keys: Keys, filler: Filler, n: int, generator: torch.Generat
         (z, variance), filler.over(lambda *chunk: _answer(filler, *chunk)[:2], there, *candidates)
     )
     variance = variance.nan_to_num(posinf=0.0)
-    seed = torch.randint(2**62, (), generator=generator, device=generator.device).to(device)
     rows, along, out = torch.arange(len(x), device=device), part.estimators.along, []
     for number in range(n):
         luck = uniforms(mix(seed, number, rows), z.shape[1])
@@ -76,7 +75,7 @@ def predict(
 
 def beside(answer: Answer, found: Candidates, live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The arguments of the blend: the row-wise estimate and variance, and then the others."""
-    variance = answer.variance[:, live].detach().nan_to_num(posinf=1e6)
+    variance = answer.variance[:, live].clamp_max(1e6)
     estimates = torch.cat([answer.z[:, None, live], found.estimates], 1)
     return estimates, torch.stack([variance, found.variance.detach()], 1), found.strata
 
@@ -99,7 +98,7 @@ def _answer(
     part, answer = _part(filler), filler.answer(x, n_gaps, memory)
     live, found = part.live, Candidates(estimates, variance, strata)
     z, blended = part.blend.apply(*beside(answer, found, live))
-    variance = answer.variance.index_copy(1, live, blended.detach())
+    variance = answer.variance.index_copy(1, live, blended)
     alone = answer.unfounded[:, live] & (strata >= part.estimators.n_strata - 2)
     return answer._replace(
         z=answer.z.index_copy(1, live, z),

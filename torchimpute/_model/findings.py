@@ -56,3 +56,8 @@ class UnusedContext(Finding):
 
     time: str | bool | None
     group: str | None
+
+
+@dataclass(frozen=True)
+class LooksCensored(Finding):
+    side: str

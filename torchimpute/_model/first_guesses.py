@@ -7,13 +7,15 @@ from .._core.columnwise import any_in_row, extremes
 from .._core.donors import Reference
 from .._core.encodings import Encoding
 from .._core.estimators.contract import GlobalEstimator, Training
+from .._core.linalg.ridge import ROUNDING
 from .._runtime.chunks import run_chunks
 from .findings import FewCompleteRows, Finding
 from .methods import GUESSERS
 from .model import Model
 
-EXACT = 0.02  # in deviations: the error under which other columns determine a column
+EXACT = 0.15  # in deviations: the error under which other columns determine a column
 GOOD = 0.3  # likewise: the error that will do at the end of a long tail
+PILE = 2  # more values than this at an end of a column mark a natural limit
 LONG_TAIL = 10.0  # in mean absolute deviations
 
 
@@ -81,13 +83,17 @@ def _widen(encoding: Encoding, filled: Tensor, guessed: Tensor, training: Traini
     exactly, and clipping it to the observed range would be by far the table's largest error.
     The same goes for the end of a long tail, which is no natural limit.
     """
-    trial, (low, high) = training.encoded_trial, encoding.bounds
-    error = trial.squared_error(guessed[: len(trial.rows)]).sqrt()
-    deviation = training.variance.sqrt()
-    spread = ((training.z - training.mean).abs() * training.known).sum(0) / training.known.sum(0)
-    long_tails = (extremes(training.z) - training.mean).abs() > LONG_TAIL * spread
-    exact = (error < deviation * torch.where(long_tails, GOOD, EXACT)) & (trial.hidden.sum() >= 100)
-    below, above = (3 * error * encoding.scale).where(exact, torch.inf)[:, encoding.first]
-    least, most = (extremes(filled) * encoding.scale + encoding.offset)[:, encoding.first]
-    ends = least.where(least < low - below, low), most.where(most > high + above, high)
-    return encoding.replace(bounds=torch.stack(ends))
+    trial, z, known = training.encoded_trial, training.z, training.known
+    error = trial.squared_error(guessed[: len(trial.rows)]).sqrt() / training.variance.sqrt()
+    error = error.where(~error.isnan(), error.nanmedian())  # a wide table hides nothing in some
+    ends = extremes(z.where(known, torch.nan))
+    spread = ((z - training.mean).abs() * known).sum(0) / known.sum(0)
+    long_tails = (ends - training.mean).abs() > LONG_TAIL * spread
+    piled = torch.stack([((z == end) & known).sum(0) > trial.copies * PILE for end in ends])
+    exact = (error < torch.where(long_tails, GOOD, EXACT)) & ~piled & (trial.hidden.sum() >= 100)
+    guesses = extremes(filled.where(~known, z))
+    beyond = (guesses - ends).abs() > 2 * error * training.variance.sqrt() + ROUNDING**0.5
+    widened = (exact & beyond & encoding.level.isnan())[:, encoding.first]
+    if encoding.warp:  # whose floor may lie under zero
+        widened[0, encoding.warp.columns] = False
+    return encoding.replace(bounds=encoding.decode(guesses).where(widened, encoding.bounds))

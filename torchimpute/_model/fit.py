@@ -1,5 +1,6 @@
 """Fitting, from top to bottom: encode, fit the estimators, guess, validate on hidden cells."""
 
+import dataclasses
 from collections.abc import Sequence
 from functools import partial
 
@@ -15,16 +16,18 @@ from .._core.estimators.contract import Training
 from .._core.linalg.ridge import ROUNDING
 from .._core.outliers import find_fences, mask_outliers, no_fences
 from .._core.seeded import some_rows
-from .._core.trial import trial_rows
+from .._core.trial import HIDDEN_SHARE, trial_rows
+from .._core.warp_choice import fit_warp
 from .._options import Options
 from . import first_guesses, inspection, validation
 from .blend import Blend
+from .bounds import find_bounds
 from .calibration import Calibration
 from .findings import Finding
 from .methods import METHODS, Method
 from .model import Model
 
-HIDDEN_SHARE = 0.1
+VERY_WIDE, FEW_NEIGHBORS = 4096, 8  # past this many features, more neighbouring rows only cost time
 
 
 def fit(
@@ -42,8 +45,12 @@ def fit(
     """
     method, rows = METHODS[options.method], some_rows(len(x), options.max_reference, x.device)
     x = x if len(rows) == len(x) else x[rows]
-    encoding = encoding or _fit_encoding(x, categorical, method, options)
-    training = _training(x, encoding, options, backend)
+    training = _training(
+        x, encoding or _fit_encoding(x, categorical, method, options), options, backend
+    )
+    if not (encoding or method.published):
+        training = _on_a_log_scale(training)
+    std = std or training.encoding.warp is not None  # the mean of a log's fill needs its variance
     reference = _reference(training, rows, method)
     noticed = inspection.inspect(x, training, reference.apart)
 
@@ -75,7 +82,7 @@ def _fit_encoding(
     fences = no_fences(x) if method.published else find_fences(x, categorical)
     x = mask_outliers(x, fences)
     encoding = fit_encoding(x, categorical, options.standardize)
-    bounds = _bounds(x, method, options)
+    bounds = find_bounds(x, options, not method.published)
     bounds[:, encoding.categorical] = no_fences(x)[:, :1]
     return encoding.replace(fences=fences, bounds=bounds)
 
@@ -93,24 +100,25 @@ def _training(x: Tensor, encoding: Encoding, options: Options, backend: Backend)
     return Training(x, z, known, mean, variance, encoding, hide, options, backend)
 
 
-def _bounds(x: Tensor, method: Method, options: Options) -> Tensor:
-    """The range of each column's fills; (2, columns)."""
-    if options.bounds == "observed" or (options.bounds == "auto" and not method.published):
-        return extremes(x)
-    bounds = no_fences(x)
-    for side, bound in enumerate(options.bounds if isinstance(options.bounds, tuple) else ()):
-        if isinstance(bound, tuple) and len(bound) != x.shape[1]:
-            raise ValueError(
-                f"bounds has {len(bound)} values on one side and the table has {x.shape[1]} "
-                "columns; give one number, or one for each column"
-            )
-        if bound is not None:
-            bounds[side] = bounds.new_tensor(bound)
-    return bounds
+def _on_a_log_scale(training: Training) -> Training:
+    """The same trial, with those columns logged that are better predicted so."""
+    x, plain, options = training.x, training.encoding, training.options
+    if not options.standardize:
+        return training
+    numeric = (plain.level.isnan() & (plain.scale > 0))[plain.first]
+    warp = fit_warp(training.trial.truth, extremes(x)[0], numeric, torch.zeros_like(numeric))
+    if not len(warp.columns):
+        return training
+    encoding = fit_encoding(x, plain.categorical.tolist(), True, warp)
+    encoding = encoding.replace(fences=plain.fences, bounds=plain.bounds)
+    logged = _training(x, encoding, options, training.backend)
+    return dataclasses.replace(logged, x=x, hiding=lambda _: training.concealed)
 
 
 def _reference(training: Training, rows: Tensor, method: Method) -> Reference:
     """Every row as a donor, with 0 at its gaps."""
+    very_wide = training.z.shape[1] > VERY_WIDE and not method.published
+    usual = FEW_NEIGHBORS if very_wide else method.n_neighbors
     return Reference(
         donors=training.z,
         known=training.known,
@@ -119,6 +127,6 @@ def _reference(training: Training, rows: Tensor, method: Method) -> Reference:
         variance=training.variance,
         relevance=None,
         apart=inspection.never_together(training),
-        n_neighbors=training.options.n_neighbors or method.n_neighbors,
+        n_neighbors=training.options.n_neighbors or usual,
         edge=not method.published,
     )

@@ -1,5 +1,6 @@
 """What every front holds: a model, with the columns and options that it was fitted with."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import cast
 
@@ -9,13 +10,14 @@ from torch import Tensor
 from .. import _kernels
 from .._core.backend import Backend
 from .._core.encodings import TooManyCategories
-from .._core.temporal.clock import Keys
+from .._core.seeded import mix
 from .._options import Options
 from .._runtime.devices import available
 from .._tables import reading
-from .._tables.arrays import refuse_infinity
+from .._tables.arrays import Rows, refuse_infinity
 from .._tables.columns import Column, Label, used
-from . import draws, fill, fill_in_context, inspection
+from . import draws, fill, fill_in_context, findings, inspection
+from .censoring import Censoring
 from .fill import Filled, Filler
 from .findings import Finding
 from .fit import fit
@@ -51,20 +53,36 @@ class Fitted:
                 self._fillers[key] = Filler.prepare(model, self.options, backend)
         return self._fillers[key]._replace(backend=backend)
 
-    def explain(self, x: Tensor, keys: Keys | None) -> Filled:
-        """x filled, with what lies behind each fill. With `keys`, autograd follows the values."""
-        filler = self.filler(x)
-        if keys is None:
-            return fill.explain(x.detach(), filler)
-        traced = x.requires_grad and torch.is_grad_enabled()
-        return fill_in_context.explain(
-            x, keys, filler._replace(backend=Backend()) if traced else filler
+    def explain(self, rows: Rows) -> Filled:
+        """The rows filled, with what lies behind each fill. Autograd follows the values."""
+        x, keys, filler, std = rows.x, rows.keys, self.filler(rows.x), None
+        if x.requires_grad and torch.is_grad_enabled():
+            filler = filler._replace(backend=Backend())
+        else:
+            x = x.detach()
+        if filler.model.censoring:
+            x, std = filler.model.censoring.explain(x, rows.limits, keys, self.options)
+        found = (
+            fill.explain(x, filler) if keys is None else fill_in_context.explain(x, keys, filler)
         )
+        return found if std is None else found._replace(std=found.std + std)
 
-    def draw(self, x: Tensor, keys: Keys | None, n: int, generator: torch.Generator) -> Tensor:
+    def draw(self, rows: Rows, n: int, generator: torch.Generator) -> Tensor:
+        """n completions of the rows; (n, rows, columns)."""
+        x, keys, filler = rows.x.detach(), rows.keys, self.filler(rows.x)
+        censoring, first = filler.model.censoring, x
+        if censoring:
+            first, _ = censoring.explain(x, rows.limits, keys, self.options)
+        seed = torch.randint(2**62, (), generator=generator, device=generator.device)
+        seed = seed.to(filler.model.device)
         if keys is None:
-            return draws.draw(x.detach(), self.filler(x), n, generator)
-        return fill_in_context.draw(x.detach(), keys, self.filler(x), n, generator)
+            drawn = draws.draw(first, filler, n, seed)
+        else:
+            drawn = fill_in_context.draw(first, keys, filler, n, seed)
+        if not censoring:
+            return drawn
+        beyond = censoring.draw(x, rows.limits, keys, self.options, mix(seed, 0), n)
+        return beyond.where(~beyond.isnan(), drawn)
 
     def to(self, device: torch.device) -> "Fitted":
         """The model on `device`. A card's search is prepared now, so that no batch pays for it."""
@@ -88,12 +106,7 @@ def learn(
         options, x.device, _pairs(x, min(len(x), options.max_reference or len(x)))
     )
     try:
-        if table.keys is None:
-            model, noticed = fit(x, table.categorical, table.options, backend, std=std)
-        else:
-            model, noticed = fit_in_context(
-                x, table.keys, table.categorical, table.options, backend, std
-            )
+        model, noticed = _fit(x, table, backend, std)
     except TooManyCategories as error:
         column = table.names[int(error.column)]
         raise TooManyCategories(cast(int | str, column), error.count) from None
@@ -101,6 +114,28 @@ def learn(
         rows = table.numbers.to(x.device)[model.reference.rows]
         model = model.replace(reference=model.reference.replace(rows=rows))
     return Fitted(model, table.columns, options), noticed + inspection.hints(table)
+
+
+def _fit(
+    x: Tensor, table: reading.Prepared, backend: Backend, std: bool
+) -> tuple[Model, list[Finding]]:
+    keys, categorical, options, censoring = table.keys, table.categorical, table.options, None
+    if table.censored:
+        censoring = Censoring.fit(x, table.censored, keys, categorical, options)
+        empty = inspection.empty_columns(x)
+        x, _ = censoring.explain(x, table.censored.cells, keys, options)
+        if censoring.side.all():  # nothing is left to fill, so the cheapest method will do
+            options, std = dataclasses.replace(options, method="knn"), False
+    if keys is None:
+        model, noticed = fit(x, categorical, options, backend, std=std)
+    else:
+        model, noticed = fit_in_context(x, keys, categorical, options, backend, std)
+    if censoring is None:
+        return model, noticed
+    outdated = (findings.EmptyColumns, findings.LooksCensored)
+    return model.replace(censoring=censoring), empty + [
+        f for f in noticed if not isinstance(f, outdated)
+    ]
 
 
 def _pairs(x: Tensor, donors: int) -> int:

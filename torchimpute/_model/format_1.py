@@ -1,5 +1,6 @@
 """What version 0.1.0 stored: twenty tensors, in files, checkpoints, pickles and programs."""
 
+import math
 import sys
 from collections.abc import Mapping
 from types import ModuleType
@@ -70,7 +71,14 @@ def migrate(
         "estimators": {"part": "tuple"}
         | {name: part(f"estimators.{name}", **own) for name, own in estimators[method].items()},
         "blend": part("blend", weights=old["blend"]),
-        "calibration": part("calibration", gain=gain, floor=floor, least=0 * floor, reach=None),
+        "calibration": part(
+            "calibration",
+            gain=gain,
+            floor=floor,
+            ceiling=floor + math.inf,
+            least=0 * floor,
+            reach=None,
+        ),
     }
     return {**header, "model": model}, tensors
 

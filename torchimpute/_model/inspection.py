@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from .._core.censored.checks import looks_censored
 from .._core.columnwise import any_in_row, positions
 from .._core.estimators.contract import Training
 from .._core.sentinels import find_sentinels
@@ -23,9 +24,8 @@ def inspect(x: Tensor, training: Training, apart: Tensor | None) -> list[Finding
     sentinels = find_sentinels(x, encoding.categorical.tolist())
     wild = [] if training.x is x else positions((training.x.isnan() ^ gaps).any(0))
     wild = [column for column in wild if column not in sentinels]
-    noticed: list[Finding] = []
-    if empty := positions(encoding.empty):
-        noticed.append(findings.EmptyColumns(empty))
+    empty = positions(encoding.empty)
+    noticed: list[Finding] = [findings.EmptyColumns(empty)] if empty else []
     if scarce:
         noticed.append(
             findings.ScarceColumns(dict(zip(scarce, counts[scarce].tolist(), strict=True)))
@@ -43,6 +43,20 @@ def inspect(x: Tensor, training: Training, apart: Tensor | None) -> list[Finding
 def hints(table: Prepared) -> list[Finding]:
     """Options that were not given, and that the table plainly calls for."""
     return [findings.UnusedContext(*table.unused)] if any(table.unused) else []
+
+
+def empty_columns(x: Tensor) -> list[Finding]:
+    empty = positions(x.isnan().all(0))
+    return [findings.EmptyColumns(empty)] if empty else []
+
+
+def censoring(training: Training) -> list[Finding]:
+    """Whether the gaps look like values beyond a limit."""
+    numeric = (training.encoding.level.isnan() & (training.encoding.scale > 0))[
+        training.encoding.first
+    ]
+    side = looks_censored(training.trial.truth[:, numeric]) if not training.known.all() else 0
+    return [findings.LooksCensored("below" if side > 0 else "above")] if side else []
 
 
 def empty_rows(x: Tensor) -> list[Finding]:
@@ -77,7 +91,7 @@ def unpredictable(z: Tensor, trial: Trial, training: Training) -> list[Finding]:
     gains, counts = plain - by_column((z - trial.truth).square()), hidden.sum(0)
     gain, gaps = gains.sum(0), training.x.isnan().sum(0)
     doubt = (gains.square().sum(0) - gain.square() / counts.clamp_min(1)).clamp_min(0).sqrt()
-    least = (3 * trial.copies**0.5 * doubt).clamp(0.02 * plain.sum(0), 0.15 * plain.sum(0))
+    least = (2.5 * trial.copies**0.5 * doubt).clamp(0.02 * plain.sum(0), 0.25 * plain.sum(0))
     futile = (gain < least) & (counts >= FEWEST_CELLS)
     columns = positions(futile & (gaps > 0))
     return [findings.Unpredictable(columns, int(gaps[columns].sum()))] if columns else []

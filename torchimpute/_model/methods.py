@@ -7,6 +7,7 @@ from .._core.estimators.column_mean import ColumnMean
 from .._core.estimators.contract import Estimator, GlobalEstimator
 from .._core.estimators.gaussian import Gaussian
 from .._core.estimators.published import LeastSquares, NeighborMean, Tikhonov
+from .._core.estimators.wide.estimator import ColumnNeighbors
 
 
 class Method(NamedTuple):
@@ -17,7 +18,7 @@ class Method(NamedTuple):
 
 
 # The first of these that applies makes the donors' first guesses.
-GUESSERS: list[type[GlobalEstimator]] = [Gaussian, ColumnMean]
+GUESSERS: list[type[GlobalEstimator]] = [ColumnNeighbors, Gaussian, ColumnMean]
 
 METHODS = {
     "auto": Method([local_ridge.LocalRidge, *GUESSERS], local_ridge.NEIGHBORS, published=False),

@@ -12,6 +12,7 @@ from .._core.estimators.neighborhood import LocalEstimator
 from .._options import MAX_NEIGHBORS
 from .blend import Blend
 from .calibration import Calibration
+from .censoring import Censoring
 from .contextual import Contextual
 
 
@@ -27,10 +28,16 @@ class Model(parts.Part):
     blend: Blend
     calibration: Calibration
     context: Contextual | None = None  # with `time` or `group`
+    censoring: Censoring | None = None  # with `censored`
 
     @property
     def device(self) -> torch.device:
         return self.reference.donors.device
+
+    @property
+    def row_wise(self) -> bool:
+        """Whether the chunks of a `Filler` are all there is to a fill."""
+        return self.context is None and self.censoring is None
 
     @property
     def local(self) -> LocalEstimator:

@@ -51,8 +51,8 @@ def forward(table: Table | Frame, fitted: Fitted, operands: Operands) -> Tensor:
     if torch.compiler.is_compiling() and isinstance(table, Table):
         shaped = x.reshape(*table.leading, -1) if fitted.model.context else x
         return _fill(shaped, operands.tensors, operands.options).reshape(x.shape)
-    if table.keys is not None:
-        return fitted.explain(x, table.keys).values
+    if not fitted.model.row_wise:
+        return fitted.explain(table.asked).values
     filler = fitted.filler(x)
     if x.requires_grad or unpack_dual(x).tangent is not None:  # _Fill refuses the forward mode
         return _Fill.apply(x, filler)
@@ -99,11 +99,8 @@ UNCAPTURABLE = (torch.Tag.cudagraph_unsafe,)  # they read counts back from the c
 @torch.library.custom_op("torchimpute::fill", mutates_args=(), tags=UNCAPTURABLE)
 def _fill(x: Tensor, reference: list[Tensor], options: str) -> Tensor:
     fitted = _fitted(reference, options)
-    return (
-        _in_context(x.detach(), fitted)
-        if fitted.model.context
-        else fill(x.detach(), fitted.filler(x))
-    )
+    x = x.detach()
+    return fill(x, fitted.filler(x)) if fitted.model.row_wise else _in_stages(x, fitted)
 
 
 @torch.library.custom_op("torchimpute::pull_back", mutates_args=(), tags=UNCAPTURABLE)
@@ -111,17 +108,17 @@ def _pull_back(gradient: Tensor, x: Tensor, reference: list[Tensor], options: st
     fitted = _fitted(reference, options)
     autograd = torch.DispatchKey.AutogradFunctionality  # switched off inside an operator
     with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.no_grad():
-        if not fitted.model.context:
+        if fitted.model.row_wise:
             return pull_back(gradient, x, fitted.filler(x))
         with torch.enable_grad():
             x = x.detach().requires_grad_()
-            return torch.autograd.grad(_in_context(x, fitted), x, gradient)[0].contiguous()
+            return torch.autograd.grad(_in_stages(x, fitted), x, gradient)[0].contiguous()
 
 
-def _in_context(x: Tensor, fitted: Fitted) -> Tensor:
+def _in_stages(x: Tensor, fitted: Fitted) -> Tensor:
     """x is (..., columns), since its shape tells which rows are one series."""
     table = fitted.read(x)
-    return table.filled(fitted.explain(table.x, table.keys).values)
+    return table.filled(fitted.explain(table.asked).values)
 
 
 def _remember(ctx: Any, inputs: tuple[Tensor, list[Tensor], str], output: Tensor) -> None:

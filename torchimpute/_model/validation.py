@@ -37,10 +37,10 @@ def refine(
 ) -> Model:
     """Improve the donors' guesses, learn from the hidden cells, and hand that on to `whole`."""
     trial, small, rough = training.encoded_trial, len(training.x) <= SMALL, None
-    if not training.known.all():
+    if is_narrow(training) and not training.known.all():  # a wide table's first guesses are best
         filler = _learn_relevance(_prepare(_roughened(blind), training), training)
         outcome = _run(filler, training, ~training.shown[trial.rows])
-        rough = Blend.fit(outcome.estimates, outcome.trial, training.encoding)
+        rough = Blend.fit(outcome.estimates, outcome.trial, training.encoding, blind.estimators)
         filler = filler._replace(model=filler.model.replace(blend=rough))
         others = training.concealed.conceal(training.x).index_fill_(0, trial.rows, 0.0)
         donors = _refresh(others, training.shown, filler)
@@ -53,7 +53,8 @@ def refine(
     if small or rough is None:
         filler = _learn_relevance(filler, training)
     outcome = _run(filler, training, trial.hidden)
-    blend = Blend.fit(outcome.estimates, outcome.trial, training.encoding)
+    blend = Blend.fit(outcome.estimates, outcome.trial, training.encoding, blind.estimators)
+    noticed += inspection.censoring(training)
     noticed += inspection.unpredictable(blend(outcome.estimates), outcome.trial, training)
 
     donors = training.z.where(training.known, blind.reference.donors)

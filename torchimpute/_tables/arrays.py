@@ -16,6 +16,14 @@ REMEDIES = {
 }
 
 
+class Rows(NamedTuple):
+    """Rows to fill, and what travels beside them."""
+
+    x: Tensor
+    keys: Keys | None = None
+    limits: Tensor | None = None  # of x's shape, for cells such as "<0.3"; NaN for the others
+
+
 class Table(NamedTuple):
     """An array or tensor as the core takes it."""
 
@@ -25,6 +33,10 @@ class Table(NamedTuple):
     keys: Keys | None = None
     source: Tensor | None = None  # x as it came, if its time and group columns have been made 0
     aside: tuple[int, ...] = ()  # those columns
+
+    @property
+    def asked(self) -> Rows:
+        return Rows(self.x, self.keys)
 
     def setting_aside(self, columns: Sequence[int], keys: Keys) -> "Table":
         """As constants, the columns of the keys are neither filled nor evidence."""

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from .._core.temporal.clock import Keys
 from .._extras import require
+from . import limits
+from .arrays import Rows
 from .columns import Column, Label, floats, is_number, label, listing, used
 
 FRAMES = {"pandas": "DataFrame", "polars": "DataFrame", "pyarrow": "Table"}
@@ -45,6 +47,11 @@ class Frame(NamedTuple):
     series: list[Any]  # their cells
     source: Any  # the whole frame
     keys: Keys | None = None
+    limits: Tensor | None = None
+
+    @property
+    def asked(self) -> Rows:
+        return Rows(self.x, self.keys, self.limits)
 
     @property
     def names(self) -> list[Label]:
@@ -125,6 +132,32 @@ def blanked(frame: Any, markers: Mapping[Label, Sequence[Any]]) -> Any:
             cells = pair.select(nw.when(~nw.col("marked")).then("cells"))["cells"]
             changed.append(cells.alias(one.name))
     return wrap(_replace(frame, changed)) if changed else frame
+
+
+def with_limits(
+    frame: Any, sides: Mapping[Label, float], strict: bool
+) -> tuple[Any, dict[Label, np.ndarray]]:
+    """The frame with numbers for censored text such as "0.52" and "<0.3", and those cells' limits.
+
+    Other text is an error if `strict`. If not, its column stays text, like one without a limit.
+    """
+    changed, found = [], {}
+    for one in frame.iter_columns() if sides else ():
+        name, nw = label(one.name), narwhals()
+        if name not in sides or one.dtype not in (nw.String, nw.Object):
+            continue
+        try:
+            index, values = factorize(one)
+            pairs = [limits.parse(str(value), sides[name]) for value in values]
+        except (TypeError, ValueError) as error:
+            if strict:
+                raise ValueError(f"column {name!r} is censored and holds text: {error}") from None
+            continue
+        numbers, own = np.array([*pairs, (np.nan, np.nan)])[index].T
+        if strict or not np.isnan(own).all():
+            changed.append(_like(one, numbers))
+            found[name] = own
+    return (wrap(_replace(frame, changed)) if changed else frame), found
 
 
 def _equals_any(series: Any, markers: Sequence[Any]) -> np.ndarray:

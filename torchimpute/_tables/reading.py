@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.encodings import MAX_FEATURES
 from .._core.temporal.clock import Clock, Keys
 from .._options import Options
-from . import frames, keys, markers, streams
+from . import frames, keys, limits, markers, streams
 from .arrays import Table, read_array, refuse_infinity
 from .columns import (
     GROUP,
@@ -40,6 +40,7 @@ class Prepared(NamedTuple):
     keys: Keys | None = None
     aside: tuple[int, ...] = ()  # an array's time and group columns, which x holds as 0
     unused: tuple[str | bool | None, str | None] = (None, None)  # a likely time and group
+    censored: limits.Limits | None = None
 
 
 def prepare(data: Any, observed: Any, options: Options, name: str) -> Prepared:
@@ -58,6 +59,7 @@ def prepare(data: Any, observed: Any, options: Options, name: str) -> Prepared:
             rows.x, rows.names, columns, categorical, _for_used(options, columns), numbers,
             rows.keys, unused=_unused(frame, columns, options, rows.x),
         )  # fmt: skip
+        every, cells = [column.name for column in columns], rows.limits
     else:
         table = read_array(data, observed, name)
         _demand_table((*table.leading, table.x.shape[1]), name)
@@ -67,7 +69,13 @@ def prepare(data: Any, observed: Any, options: Options, name: str) -> Prepared:
         found = Prepared(
             table.x.detach(), names, None, categorical, options, numbers, table.keys, table.aside
         )
+        every, cells = list(names), None
     refuse_infinity(found.x, name, found.names)
+    if options.censored:
+        numeric = {n for j, n in enumerate(found.names) if j not in (*categorical, *found.aside)}
+        found = found._replace(
+            censored=limits.of_table(options, every, numeric, found.names, cells)
+        )
     one_series = options.time is True and options.group is None and series is None
     if one_series and numbers is not None and found.keys and found.keys.clock.kind == "order":
         # The stretches of a sample do not follow on from one another.
@@ -85,6 +93,9 @@ class Reader:
         self.names = [column.name for column in columns] if columns else list(range(width))
         self.time, self.group = keys.positions(options, self.names)
         self.markers = markers.for_columns(options, self.names)
+        self.sides = {
+            name: side for name, (side, _) in limits.for_columns(options, self.names).items()
+        }
         self.numeric_markers = markers.as_table(self.markers, columns)
 
     def __call__(self, data: Any, observed: Any = None) -> Table | Frame:
@@ -131,7 +142,14 @@ class Reader:
         if own and self.columns:
             own = [m for m, c in zip(own, self.columns, strict=True) if c.role != "passed"]
         by_name = dict(zip((column.name for column in used(columns)), own, strict=False))
-        return frames.read(frame, columns, name, frames.blanked(frame, by_name) if own else None)
+        fitted = used(self.columns or [Column(name, "number") for name in self.names])
+        sides = {
+            column.name: self.sides[own.name]
+            for column, own in zip(used(columns), fitted, strict=True)
+            if own.name in self.sides and own.role == "number"
+        }
+        blank = frames.blanked(frame, by_name) if own else frame
+        return _read(frame, *frames.with_limits(blank, sides, True), columns, name)
 
 
 def read_alone(data: Any, observed: Any, options: Options) -> Table | Frame:
@@ -145,12 +163,31 @@ def _read_new(frame: Any, options: Options, name: str) -> tuple[Frame, tuple[Col
     names = [label(own) for own in frame.columns]
     own = dict(zip(names, markers.for_columns(options, names), strict=False))
     blank = frames.blanked(frame, own) if own else frame
+    sides = {name: side for name, (side, _) in limits.for_columns(options, names).items()}
+    blank, found = frames.with_limits(blank, sides, False)
     columns = _survey(blank, options)
-    rows = frames.read(frame, columns, name, blank)
+    rows = _read(frame, blank, found, columns, name)
     if options.in_context:
         time, group = ([names[j] for j in own] for own in keys.positions(options, names))
         rows = rows._replace(keys=keys.of_frame(frame, time, group, options))
     return rows, columns
+
+
+def _read(
+    frame: Any, blank: Any, found: dict[Label, Any], columns: Sequence[Column], name: str
+) -> Frame:
+    """`blank` has the frame's values. Its columns with limits, which are `found`, become floats."""
+    rows = frames.read(frame, columns, name, blank)
+    if not found:
+        return rows
+    cells, series = torch.full_like(rows.x, torch.nan), list(rows.series)
+    for j, own in enumerate(rows.names):
+        if own in found:
+            cells[:, j], series[j] = (
+                torch.from_numpy(found[own]),
+                frames.select(blank, [own], name)[:, 0],
+            )
+    return rows._replace(series=series, limits=cells)
 
 
 def _unused(

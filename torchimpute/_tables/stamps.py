@@ -34,7 +34,9 @@ def read(series: Any, spelling: str = "", start: int = 0) -> Stamps:
     if dtype.is_numeric() or dtype in (nw.Datetime, nw.Date, nw.Duration):
         present, cells = ~series.is_null().to_numpy(), series.drop_nulls()
         if dtype.is_temporal():
-            cells = cells.dt.total_microseconds() if dtype == nw.Duration else cells.dt.timestamp()
+            cells = (
+                cells.dt.total_microseconds() if dtype == nw.Duration else cells.dt.timestamp("us")
+            )
         values = np.full(len(series), np.nan)
         values[present] = floats(cells) / (1e6 if dtype.is_temporal() else 1)
         stamps = Stamps(values, dtype.is_temporal())

@@ -22,6 +22,7 @@ IN_A_SHELL = {  # what differs from the library
     "memory_limit": "Sizes such as 500M and 2G work too.",
     "missing_values": "Write -999 or q1=98,99; it may be repeated. A model keeps them.",
     "time": "Write --time date, --time date,hour or, for the order of the rows, --time alone.",
+    "censored": "Write below, lead=below or lead=below,0.3; it may be repeated.",
     "progress": "On in a terminal.",
 }
 
@@ -173,6 +174,11 @@ def _markers(text: str) -> tuple[str | None, list[Any]]:
     return column if named else None, markers
 
 
+def _side(text: str) -> tuple[str | None, list[Any]]:
+    column, named, rest = text.rpartition("=")
+    return column if named else None, [_literal(word) for word in _names(rest)]
+
+
 def _count(text: str) -> int:
     if not text.strip().isdecimal():
         raise ArgumentTypeError(f"{text!r} is not a whole number")
@@ -199,5 +205,6 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "categorical": COLUMNS,
     "time": {"type": _names, "nargs": "?", "const": True, "metavar": "COLUMNS"},
     "group": COLUMNS,
+    "censored": {"type": _side, "action": "append", "metavar": "[COLUMN=]SIDE[,LIMIT]"},
     "missing_values": {"type": _markers, "action": "append", "metavar": "[COLUMN=]VALUES"},
 }

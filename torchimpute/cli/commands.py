@@ -147,6 +147,7 @@ def _filler(
     wanted = set(resolve(flags.only, source.names, "--only") or source.names)
     if isinstance(source, ParquetData):
         wanted -= set(source.partitions)
+    source.censored = learning.censored_names(model)
     filler = BatchFiller(model.fitted, source.match(model.columns), wanted, flags.std)
     if taken := [name for name in filler.added if name in source.names]:
         raise ValueError(f"{source.label} has a column {taken[0]!r} already; rename it")

@@ -59,7 +59,7 @@ class BatchFiller:
 
     def fill(self, table: pa.Table) -> Filled:
         rows = self._read(table)
-        found = self.windows.take(len(table)) if self.windows else self.fitted.explain(rows.x, None)
+        found = self.windows.take(len(table)) if self.windows else self.fitted.explain(rows.asked)
         gaps, std = rows.x.isnan().numpy() & self._written, found.std.numpy()
         missing = rows.written(found.values).numpy() & gaps
         fallbacks = int((found.fallback.numpy() & missing.any(1)).sum())
@@ -72,7 +72,7 @@ class BatchFiller:
 
     def read_ahead(self, source: Source, keys: tuple[list[str], list[str]]) -> None:
         """Fill each batch in the context of the rows around it. They must come in order."""
-        tables = (self._read(table).x for table in source.values(self.columns))
+        tables = (self._read(table).asked for table in source.values(self.columns))
         self.windows = Windows(source, self.fitted, keys, tables)
 
     def _read(self, table: pa.Table) -> frames.Frame:
@@ -86,4 +86,7 @@ class BatchFiller:
             values = values.where(reference.known[:, encoding.first], torch.nan)
         if isinstance(self.fitted.options.bounds, tuple):
             values = torch.cat([values, encoding.bounds])
+        if censoring := self.fitted.model.censoring:  # the donors hold its fills, of any length
+            least = values.abs().where(values.abs() > 0, torch.inf).amin(0).nan_to_num(posinf=1.0)
+            values = (10 ** (least.log10().floor() - 2)).where(censoring.side != 0, values)
         return iter(values.T.cpu().numpy())

@@ -23,7 +23,7 @@ from .source import Source, bar, resolve
 
 AT_FILL = (*RUNTIME, "add_indicator")  # the options that a saved model leaves open
 # These name columns, or need an option that does.
-BY_COLUMN = ("categorical", "missing_values", "time", "group", "max_gap", "causal")
+BY_COLUMN = ("categorical", "missing_values", "time", "group", "max_gap", "causal", "censored")
 
 
 class TrainingData(NamedTuple):
@@ -71,6 +71,12 @@ def training_data(
     keys = list(dict.fromkeys([*time, *group]))
     chosen = [name for name in _selected(source, flags) if name not in absent and name not in keys]
     alone = dict.fromkeys((name for name in source.names if name not in chosen), "not selected")
+    sides = {
+        name: side
+        for column, side in flags.options.get("censored", ())
+        for name in (resolve([column], source.names, "--censored") if column else chosen)
+    }
+    source.censored = sides
     alone |= source.survey(chosen, categorical)
     if chosen and not source.rows:
         raise ValueError(f"{source.label} has no rows of data to learn from")
@@ -80,6 +86,10 @@ def training_data(
         raise ValueError(f"{source.label} has no column to learn from: {reasons}")
     if categorical:
         options["categorical"] = [names.index(name) for name in categorical if name in names]
+    if sides:
+        for_all, *named = flags.options["censored"]
+        by_position = {names.index(name): side for name, side in sides.items() if name in names}
+        options["censored"] = for_all[1] if for_all[0] is None and not named else by_position
     if markers := flags.options.get("missing_values"):
         options["missing_values"] = _markers(markers, source.names, names)
     if isinstance(bounds := options.get("bounds"), tuple | list):
@@ -125,6 +135,13 @@ def model_for(source: Source, flags: Namespace) -> Model:
     alone = {name: model.alone.get(name, reason) for name, reason in aligned.alone.items()}
     notes = model.notes + [f"{other.label}: {note}" for note in other.notes]
     return aligned._replace(alone=alone, notes=notes)
+
+
+def censored_names(model: Model) -> set[str]:
+    """The file's columns that the model takes for censored."""
+    censoring = model.fitted.model.censoring
+    sides = censoring.side.tolist() if censoring else ()
+    return {str(column.name) for column, side in zip(model.columns, sides, strict=False) if side}
 
 
 def key_names(model: Model, source: Source) -> tuple[list[str], list[str]]:

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
 
 import pyarrow as pa
@@ -26,6 +27,7 @@ class Source(Protocol):
     named: bool  # False where the names are only positions
     rows: int  # known after `survey` or `match`
     notes: list[str]  # what the user should know about how it was read
+    censored: Collection[str]  # the columns in which a cell such as <0.3 is a gap with a limit
 
     def survey(self, names: list[str], categorical: Collection[str]) -> dict[str, str]:
         """Check these columns before learning from them. Returns why some cannot be used."""
@@ -62,13 +64,15 @@ def bar(flags: Namespace, task: str, total: int | None = None) -> Any:
 
 
 def resolve(wanted: Sequence[str] | None, names: list[str], flag: str) -> list[str]:
-    """The columns that a flag lists by name or by position."""
+    """The columns that a flag lists by name, by position or by a pattern such as LFQ*."""
     found = []
     for word in wanted or ():
         if word in names:
             found.append(word)
         elif word.removeprefix("-").isdecimal() and -len(names) <= int(word) < len(names):
             found.append(names[int(word)])
+        elif matches := [name for name in names if fnmatchcase(name, word)]:
+            found += matches
         else:
             raise ValueError(f"{flag} names {word!r}, but the file has {listing(names, 20)}")
     return found

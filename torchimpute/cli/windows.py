@@ -17,9 +17,8 @@ from .._core.twins import occurrences
 from .._model.fill import Filled
 from .._model.fitted import Fitted
 from .._tables import frames
+from .._tables.arrays import Rows
 from .source import Source
-
-Batch = tuple[Tensor, Keys]
 
 
 class Spans(NamedTuple):
@@ -39,10 +38,12 @@ class Windows:
         source: Source,
         fitted: Fitted,
         keys: tuple[list[str], list[str]],
-        tables: Iterator[Tensor],
+        tables: Iterator[Rows],
     ) -> None:
         self.source, self.fitted, self.keys = source, fitted, keys
-        self._results = self._fill(zip(tables, self._keys(), strict=True))
+        self._results = self._fill(
+            rows._replace(keys=own) for rows, own in zip(tables, self._keys(), strict=True)
+        )
         self._ready: list[Tensor] = []
 
     def take(self, count: int) -> Filled:
@@ -60,8 +61,8 @@ class Windows:
             yield self.fitted.read.keys(frames.wrap(table), time, group, start)
             start += len(table)
 
-    def _fill(self, batches: Iterator[Batch]) -> Iterator[Filled]:
-        needs, held = self._needs(), dict[int, Batch]()
+    def _fill(self, batches: Iterator[Rows]) -> Iterator[Filled]:
+        needs, held = self._needs(), dict[int, Rows]()
         start = read = 0
         while start < len(needs):
             end = min(len(needs), start + 1 + 2 * (needs[start, 1] - needs[start, 0]))
@@ -69,9 +70,9 @@ class Windows:
             while read <= high:
                 held[read], read = next(batches), read + 1
             sizes = [len(held[number][0]) for number in range(low, high + 1)]
-            x, keys = _join([held[number] for number in range(low, high + 1)])
+            window = _join([held[number] for number in range(low, high + 1)])
             own = slice(sum(sizes[: start - low]), sum(sizes[: end - low]))
-            yield Filled(*(part[own] for part in self.fitted.explain(x, keys)))
+            yield Filled(*(part[own] for part in self.fitted.explain(window)))
             start, oldest = end, needs[end:, 0].min(initial=len(needs))
             held = {number: batch for number, batch in held.items() if number >= oldest}
 
@@ -106,11 +107,15 @@ def _spans(number: int, keys: Keys) -> Spans:
     return Spans(np.full(len(units), number), units, first, last)
 
 
-def _join(batches: list[Batch]) -> Batch:
-    tables, keys = zip(*batches, strict=True)
+def _join(batches: list[Rows]) -> Rows:
+    tables, keys, limits = zip(*batches, strict=True)
     unit, named, stamps, clocks = zip(*keys, strict=True)
     stamp = None if stamps[0] is None else torch.cat(stamps)
     clock = next((each for each in clocks if each.kind == "dates"), clocks[0])
     if clock.kind == "order" and any(own.any() for own in named):
         stamp = occurrences(torch.cat(unit)).double()
-    return torch.cat(tables), Keys(torch.cat(unit), torch.cat(named), stamp, clock)
+    cells = None
+    if any(own is not None for own in limits):
+        pairs = zip(tables, limits, strict=True)
+        cells = torch.cat([x * torch.nan if own is None else own for x, own in pairs])
+    return Rows(torch.cat(tables), Keys(torch.cat(unit), torch.cat(named), stamp, clock), cells)

@@ -15,6 +15,7 @@ class ColumnMean(GlobalEstimator):
     """Each feature's mean, which is the best fill where the other columns tell nothing."""
 
     name = "column_mean"
+    last_resort = True
 
     mean: Annotated[Tensor, Form("features")]
 

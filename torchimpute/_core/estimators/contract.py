@@ -80,6 +80,7 @@ class Estimator(Part):
     """Subclass it as a frozen dataclass with a `name`, and list it in `_model/methods.py`."""
 
     n_estimates: ClassVar[int] = 1
+    last_resort: ClassVar[bool] = False  # it is blended in only where nothing is clearly better
 
     @classmethod
     def applies(cls, training: Training) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..parts import Part
 from .autoregression import improve, random_walk
+from .bend import Bend
 from .cycles import Cycle, echoes
 from .groups import related_features
 from .shared import SharedPath
@@ -19,7 +20,6 @@ from .smoother import Grid, forecast, smooth
 from .spikes import find_spikes, spike_limits, step_changes
 from .tiles import Tiling
 from .timeline import Context, Timeline, some_stretches, usual_step
-from .warp import Warp
 
 ORDER = 2
 PASSES, REFIT_PASSES = 5, 2
@@ -45,7 +45,7 @@ class AlongTime(Part):
     spike: Tensor  # (features,) a reading this far from both its neighbours is no evidence
     roughness: Tensor  # (features,) the variance of one step's change in z
     bounds: Tensor  # (2, features) a little wider than the fitted range, which trends outgrow
-    warp: Warp
+    warp: Bend
     cycle: Cycle
     shared: SharedPath
     groups: tuple[Tensor, ...]  # the features that are modelled together
@@ -68,7 +68,7 @@ class AlongTime(Part):
         x, seen = line.pool(z[rows], observed[rows])
         spike = spike_limits(x, seen, line)
         seen = seen & ~find_spikes(x, seen, line, spike, causal)
-        warp = Warp.fit(x, seen, ~line.opens)
+        warp = Bend.fit(x, seen, ~line.opens)
         y = warp.forward(x)
         cycle = Cycle.fit(y, seen, line, step)
         margin = max(MARGIN, min(2 * cycle.period, 8 * MARGIN))

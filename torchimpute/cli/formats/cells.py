@@ -23,6 +23,12 @@ AMOUNT = re.compile(r"[-(]?[$€£¥]? ?-?\d[\d,'’\s]*(\.\d+)?(\s?[%€)-]|\s[
 class Cells(NamedTuple):
     text: pa.Array  # trimmed, and null at the gaps
     numbers: np.ndarray  # NaN at the gaps and the words
+    limits: pa.Array | None = None  # such as "<0.3", with a decimal point; None if there are none
+
+    def with_limits_as_text(self) -> pa.Array:
+        """The numbers and the limits, as the library reads them in a censored column."""
+        numbers = pa.array(self.numbers, from_pandas=True).cast(pa.string())
+        return numbers if self.limits is None else pc.coalesce(self.limits, numbers)
 
 
 class Notation(NamedTuple):
@@ -40,6 +46,17 @@ class Notation(NamedTuple):
         sentinels = [self._numbers(markers), self._numbers(pc.replace_substring(markers, ".", ","))]
         gaps = pc.is_in(text, markers).to_numpy(False) | np.isin(numbers, sentinels)
         return Cells(pc.if_else(gaps, None, text), np.where(gaps, np.nan, numbers))
+
+    def with_limits(self, cells: Cells) -> Cells:
+        """The cells with gaps in place of those such as <0.3."""
+        sign = pc.utf8_slice_codeunits(cells.text, 0, 1)
+        rest = pc.replace_substring_regex(cells.text, r"^[<>≤≥]=?\s*", "")
+        limits = np.where(np.isnan(cells.numbers), self._numbers(rest), np.nan)
+        if np.isnan(limits).all():
+            return cells
+        spelt = pa.array(limits, from_pandas=True).cast(pa.string())
+        text = pc.if_else(np.isnan(limits), cells.text, None)
+        return Cells(text, cells.numbers, pc.binary_join_element_wise(sign, spelt, ""))
 
     def _numbers(self, text: pa.Array) -> np.ndarray:
         mark, whole = f"[{self.decimal}]", r"\d+"
@@ -72,6 +89,7 @@ class Profile:
 
     numbers: int = 0
     words: int = 0
+    limits: bool = False  # whether any cell is one
     spellings: Counter[str] = field(default_factory=Counter)  # of the words
     stray: tuple[int, str] = (0, "")  # the first word and its line
     least: float = math.inf
@@ -84,6 +102,7 @@ class Profile:
     huge: bool = False  # beyond the whole numbers that a float holds
 
     def add(self, cells: Cells, lines: Sequence[int], decimal: str) -> None:
+        self.limits |= cells.limits is not None
         numeric = ~np.isnan(cells.numbers)
         wordy = cells.text.is_valid().to_numpy(False) & ~numeric
         if wordy.any():

@@ -34,6 +34,7 @@ class Batch(NamedTuple):
 
 class TextFile:
     kind = "text"
+    censored: Collection[str] = ()
 
     def __init__(self, path: Path, label: str, flags: Namespace) -> None:
         self.path, self.label, self.flags = path, label, flags
@@ -57,7 +58,9 @@ class TextFile:
         self._refuse_strays([name for name, p in free.items() if name in numeric or p.has_strays])
         self._texts = {name for name in names if self._profiles[name].words}
         alone = {
-            n: "no values" for n in names if not self._profiles[n].numbers and n not in self._texts
+            n: "no values"
+            for n in names
+            if not (self._profiles[n].numbers or self._profiles[n].limits or n in self._texts)
         }
         for name, profile in free.items():
             if profile.words and (profile.numbers or profile.are_amounts):
@@ -151,10 +154,11 @@ class TextFile:
             [record.cells for record in batch.data],
             [self._positions[n] for n in names],
         )
-        text, numbers = self._notation.read([row[j] for j in positions for row in rows])
+        text, numbers, _ = self._notation.read([row[j] for j in positions for row in rows])
         for i, name in enumerate(names):
             own = slice(i * len(rows), (i + 1) * len(rows))
-            yield name, Cells(text[own], numbers[own])
+            cells = Cells(text[own], numbers[own])
+            yield name, self._notation.with_limits(cells) if name in self.censored else cells
 
     def _decimal(self) -> str:
         """The decimal mark, from the first batch that shows it."""
@@ -212,7 +216,10 @@ class TextFile:
         if not strays:
             return
         line, word, name = min(strays, key=lambda stray: stray[0])
-        if GROUPED.fullmatch(word) and set(word) & set(".,' \xa0\u202f"):
+        if word[:1] in "<>≤≥":
+            side = "below" if word[0] in "<≤" else "above"
+            remedy = f"if it is a detection limit, pass --censored {side}"
+        elif GROUPED.fullmatch(word) and set(word) & set(".,' \xa0\u202f"):
             remedy = f"name the marks with --decimal or --thousands, or pass --exclude {name!r}"
         elif len({stray[1] for stray in strays if stray[0] == line}) > 1:
             remedy = (
@@ -243,6 +250,8 @@ class TextFile:
         if name in self._texts:
             truths = profile.are_truths
             return pc.equal(pc.utf8_lower(cells.text), "true") if truths else cells.text
+        if profile.limits:
+            return cells.with_limits_as_text()
         numbers = pa.array(cells.numbers, from_pandas=True)
         return numbers if profile.places or profile.huge else numbers.cast(pa.int64(), safe=False)
 
@@ -270,7 +279,16 @@ class TextFile:
 
     def _values(self, batch: Batch, columns: list[Column]) -> pa.Table:
         read = zip(columns, self._read(batch, [str(c.name) for c in columns]), strict=True)
-        return pa.table({name: c.text if col.categories else c.numbers for col, (name, c) in read})
+        return pa.table(
+            {
+                name: cells.text
+                if column.categories
+                else cells.with_limits_as_text()
+                if self._profiles[name].limits
+                else cells.numbers
+                for column, (name, cells) in read
+            }
+        )
 
     def _edits(
         self, batch: Batch, filler: BatchFiller, needed: list[int]

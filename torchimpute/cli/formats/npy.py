@@ -16,7 +16,9 @@ from .typed import with_gaps
 
 
 class ArrayFile:
-    kind, named = ".npy", False
+    kind = ".npy"
+    censored: Collection[str] = ()
+    named = False
 
     def __init__(self, path: Path, label: str, flags: Namespace) -> None:
         self.path, self.label, self.flags, self.notes = path, label, flags, list[str]()

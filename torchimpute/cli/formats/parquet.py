@@ -29,7 +29,9 @@ class Part(NamedTuple):
 
 
 class ParquetData:
-    kind, named = "Parquet", True
+    kind = "Parquet"
+    censored: Collection[str] = ()
+    named = True
 
     def __init__(self, path: Path, label: str, flags: Namespace) -> None:
         self.path, self.label, self.flags, self.notes = path, label, flags, list[str]()

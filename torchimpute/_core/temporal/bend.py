@@ -13,7 +13,7 @@ MOST_EVIDENCE = 200  # pairs; more would make the choice sharp, and so touchy
 
 
 @dataclass(frozen=True, eq=False)
-class Warp(Part):
+class Bend(Part):
     """y = (log(1 + bend · (z - low)) - centre) / scale, and straight below `low`."""
 
     name = "bend"
@@ -25,7 +25,7 @@ class Warp(Part):
     scale: Tensor  # (features,)
 
     @staticmethod
-    def fit(z: Tensor, seen: Tensor, linked: Tensor) -> "Warp":
+    def fit(z: Tensor, seen: Tensor, linked: Tensor) -> "Bend":
         """Choose the bend under which the changes between successive rows are likeliest.
 
         `linked` (rows,) is True where a row follows on from the one before.
@@ -54,7 +54,7 @@ class Warp(Part):
         y, count = (bend * above).log1p(), seen.sum(0).clamp_min(1)
         centre = y.sum(0) / count
         scale = (((y - centre).square() * seen).sum(0) / count).sqrt()
-        return Warp(low, low + 2 * span, bend, centre, scale.where(scale > 1e-9, bend))
+        return Bend(low, low + 2 * span, bend, centre, scale.where(scale > 1e-9, bend))
 
     def forward(self, z: Tensor) -> Tensor:
         above = self.bend * (z - self.low)

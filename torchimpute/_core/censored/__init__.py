@@ -1,0 +1,1 @@
+"""Gaps that are values beyond a detection limit."""

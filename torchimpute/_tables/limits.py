@@ -1,0 +1,52 @@
+"""The `censored` option: which side of each column is lost, and beyond which limits."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._options import Options, by_column
+from .columns import Label, locate
+
+SIDES = {"below": 1.0, "above": -1.0}
+
+
+class Limits(NamedTuple):
+    side: Tensor  # (used columns,) 1 below, -1 above, 0 where the column is not censored
+    limit: Tensor  # (used columns,) NaN where it is to be estimated
+    cells: Tensor | None  # (rows, used columns) as in "<0.3"; NaN where a cell has none
+
+
+def for_columns(options: Options, names: Sequence[Label]) -> dict[Label, tuple[float, float]]:
+    """The side and the limit of each censored column."""
+    found = {}
+    for column, (side, *limit) in by_column(options.censored):
+        own = names if column is None else [names[locate(column, names, "censored")]]
+        found |= dict.fromkeys(
+            own, (SIDES[side], limit[0] if limit and limit[0] is not None else math.nan)
+        )
+    return found
+
+
+def of_table(
+    options: Options, every: Sequence[Label], numeric: Collection[Label], used: Sequence[Label],
+    cells: Tensor | None,
+) -> Limits | None:  # fmt: skip
+    """`every` are all the table's columns, of which only the `numeric` ones can be censored."""
+    found = for_columns(options, every)
+    by_name = all(column is not None for column, _ in by_column(options.censored))
+    if odd := [name for name in found if by_name and name not in numeric]:
+        raise ValueError(f"censored names column {odd[0]!r}, which is not one of numbers to fill")
+    pairs = [found.get(name, (0, math.nan)) if name in numeric else (0, math.nan) for name in used]
+    side, limit = torch.tensor(pairs, dtype=torch.float64, device="cpu").T.contiguous()
+    return Limits(side, limit, cells) if side.any() else None
+
+
+def parse(text: str, side: float) -> tuple[float, float]:
+    """A cell's value and its limit, of which one at most is not NaN. Other text is an error."""
+    text = text.strip()
+    if text.startswith(("<", "≤") if side > 0 else (">", "≥")):
+        return math.nan, float(text[1:].removeprefix("="))
+    return float(text or math.nan), math.nan
