@@ -115,7 +115,7 @@ def _table(groups: list[list[Record]], titles: dict[str, str], numeric: bool) ->
         )
 
     names = TITLES | ({} if numeric else {"mean": "mode"})
-    beside = [names.get(score["method"], score["method"]) for score in groups[0][1:]]
+    beside = [str(names.get(score["method"], score["method"])) for score in groups[0][1:]]
     lines = [["column", "gaps", "hidden", *(w for t in titles.values() for w in (t, *beside))]]
     lines[0] += ["bias", "in 90%"] * numeric
     for group in groups:

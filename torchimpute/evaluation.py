@@ -262,8 +262,8 @@ def _mask(gaps: Any, given: reading.Prepared) -> Tensor:
     cells = torch.tensor(mask.reshape(-1, mask.shape[-1]).copy())
     if given.columns and cells.shape[1] == len(given.columns):
         cells = cells[:, [column.role != "passed" for column in given.columns]]
-    if given.numbers is not None and len(cells) > max(given.numbers[-1], len(given.numbers)):
-        cells = cells[given.numbers] if len(given.numbers) <= given.numbers[-1] else cells
+    if given.numbers is not None and len(given.numbers) <= given.numbers[-1] < len(cells):
+        cells = cells[given.numbers]  # of a stream that was sampled
     if cells.shape != given.x.shape:
         raise ValueError(
             f"gaps has shape {mask.shape} and the table has shape {tuple(given.x.shape)}; pass "

@@ -48,9 +48,9 @@ def test_time_beats_interpolation_and_the_row_wise_fill(route):
 
 
 def test_deviations_cover_and_grow_into_a_gap_and_draws_are_paths(imputer):
-    found = imputer.explain(LOG)
-    inside = abs(found.values[NAMES] - TRUTH) <= 1.645 * found.std[NAMES]
-    assert 0.8 < inside.to_numpy()[np.isnan(X)].mean() < 0.98
+    truth = sensors(2400)[0]
+    long = Imputer(time=True).fit(with_outages(truth)).explain(with_outages(truth))
+    assert 0.85 < (abs(long.values - truth) <= 1.645 * long.std)[long.missing].mean() < 0.95
     x = pd.DataFrame(TRUTH, columns=NAMES).assign(when=HOURS)
     x.loc[100:115, NAMES] = np.nan
     found = imputer.explain(x)
@@ -106,9 +106,11 @@ def test_a_single_column_with_uneven_repeated_and_absent_stamps():
     rows = np.sort(np.random.default_rng(0).integers(480, size=500))
     x = LOG.loc[rows, ["a", "when"]].reset_index(drop=True)
     x.loc[::50, "when"] = pd.NaT
-    truth, holed = TRUTH[rows, 0], x["a"].to_numpy()
-    filled = impute(x, time="when")["a"]
-    assert rmse(filled, truth, holed) < 0.8 * rmse(np.nanmean(holed), truth, holed)
+    filled, dated = impute(x, time="when")["a"], x.dropna(subset="when")
+    truth, holed = TRUTH[rows[dated.index], 0], dated["a"].to_numpy()
+    lines = dated.set_index("when")["a"].interpolate("time").bfill()
+    assert filled.notna().all()
+    assert rmse(filled[dated.index], truth, holed) < 1.05 * rmse(lines, truth, holed)
 
 
 def test_group_alone_and_with_time():

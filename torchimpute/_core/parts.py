@@ -84,7 +84,7 @@ def assemble(layout: Any, tensors: Mapping[str, Tensor], path: str = "") -> Any:
 
 def check(part: Part, sizes: dict[str, int]) -> None:
     """Raise ValueError unless every tensor has its form. `sizes` gains the names that it lacks."""
-    indices = []
+    indices: list[tuple[str, Tensor, Any]] = []
     for field in _fields(part):
         value = getattr(part, field.name)
         kind, form, *_ = *get_args(field.type), None, None

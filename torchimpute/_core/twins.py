@@ -69,7 +69,7 @@ def _joined_columns(ranks: Ranks, keys: Tensor) -> Tensor:
             continue
         elsewhere = _agreement(*pairs) & ~window
         first, second = (own.gaps[:, elsewhere] for own in pairs)
-        if (first & second).sum() >= max(3, 0.7 * (first | second).sum()):
+        if int((first & second).sum()) >= max(3, 0.7 * int((first | second).sum())):
             # The window may straddle the join, so let the columns outside it have the last word.
             return _agreement(*(_pairs(ranks, elsewhere, shuffled) or pairs))
     return torch.zeros_like(ranks.gaps[0])

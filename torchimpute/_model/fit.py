@@ -45,9 +45,7 @@ def fit(
     """
     method, rows = METHODS[options.method], some_rows(len(x), options.max_reference, x.device)
     x = x if len(rows) == len(x) else x[rows]
-    training = _training(
-        x, encoding or _fit_encoding(x, categorical, method, options), options, backend
-    )
+    training = _training(x, encoding or plain_encoding(x, categorical, options), options, backend)
     if not (encoding or method.published):
         training = _on_a_log_scale(training)
     std = std or training.encoding.warp is not None  # the mean of a log's fill needs its variance
@@ -76,9 +74,9 @@ def fit(
     return model, noticed
 
 
-def _fit_encoding(
-    x: Tensor, categorical: Sequence[int], method: Method, options: Options
-) -> Encoding:
+def plain_encoding(x: Tensor, categorical: Sequence[int], options: Options) -> Encoding:
+    """With fences and bounds, and with no column on a log scale."""
+    method = METHODS[options.method]
     fences = no_fences(x) if method.published else find_fences(x, categorical)
     x = mask_outliers(x, fences)
     encoding = fit_encoding(x, categorical, options.standardize)

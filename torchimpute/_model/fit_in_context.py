@@ -1,6 +1,7 @@
 """Fitting with `time` or `group`: hide runs, and learn what the rows around a gap add."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from .contextual import Contextual
 from .fill import Answer, Filler
 from .fill_in_context import beside, predict
 from .findings import Finding
-from .fit import fit
+from .fit import fit, plain_encoding
 from .model import Model
 
 STRETCH = 2048  # consecutive steps of a unit, in a trial's sample
@@ -33,7 +34,10 @@ def fit_in_context(
     x: Tensor, keys: Keys, categorical: Sequence[int], options: Options, backend: Backend, std: bool
 ) -> tuple[Model, list[Finding]]:
     steps, seconds = _max_gap(options, keys)
-    model, noticed = fit(x, categorical, options, backend, std=std)
+    # Along time, a column bends by how its changes grow, which the rows alone cannot tell.
+    plain = None if keys.stamp is None else plain_encoding(x, categorical, options)
+    model, noticed = fit(x, categorical, options, backend, std=std, encoding=plain)
+    std = std or model.encoding.warp is not None
     encoding, (roll, fitted) = model.encoding, keys.enrol(x.device)
     live = (encoding.scale > 0).nonzero()[:, 0]
     live = live if len(live) else live.new_zeros(1)
@@ -98,7 +102,7 @@ def _answer(x: Tensor, filler: Filler) -> Answer:
 def _max_gap(options: Options, keys: Keys) -> tuple[float | None, float | None]:
     """In steps, or else in seconds."""
     if not isinstance(options.max_gap, str):
-        return options.max_gap, None
+        return cast(int | None, options.max_gap), None
     if keys.clock.kind != "dates":
         raise ValueError(
             f"max_gap={options.max_gap!r} is a duration, and the time is not dates; give a count "

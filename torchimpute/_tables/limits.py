@@ -21,7 +21,7 @@ class Limits(NamedTuple):
 
 def for_columns(options: Options, names: Sequence[Label]) -> dict[Label, tuple[float, float]]:
     """The side and the limit of each censored column."""
-    found = {}
+    found: dict[Label, tuple[float, float]] = {}
     for column, (side, *limit) in by_column(options.censored):
         own = names if column is None else [names[locate(column, names, "censored")]]
         found |= dict.fromkeys(

@@ -41,8 +41,8 @@ def looks_censored(sample: Tensor) -> int:
     alike, but they follow that column better, and leave no abrupt end.
     """
     sample = sample[:HINT_ROWS]
-    if sample.shape[1] >= MANY_COLUMNS and (side := _across_columns(sample)):
-        return side
+    if sample.shape[1] >= MANY_COLUMNS and (found := _across_columns(sample)):
+        return found
     step = max(1, sample.shape[1] // HINT_COLUMNS)
     x = sample[:, ::step][:, :HINT_COLUMNS]
     gaps, rows = x.isnan(), len(x)

@@ -195,8 +195,8 @@ class AlongTime(Part):
         values = line.interpolate(y, seen, self.causal)[0][latest]
         seen = seen[latest] & (place[latest] == index)[:, None]
         age, left = index - place[line.first[latest]], place[line.last[latest]] - index
-        inputs = [echoes(values, seen, age, left, self.lags)] if self.lags else []
-        inputs = torch.cat([*inputs, torch.ones_like(values[:, :1])], 1)
+        cycles = [echoes(values, seen, age, left, self.lags)] if self.lags else []
+        inputs = torch.cat([*cycles, torch.ones_like(values[:, :1])], 1)
         return Grid(values, seen, inputs, age, left), place
 
 

@@ -15,6 +15,8 @@ CALENDAR = (3600.0, 86400.0, 604800.0, 31557600.0)  # an hour, a day, a week and
 FEWEST_CYCLES = 4
 HARMONICS = 12
 WEEKLY_HARMONICS = 27
+CALENDAR_BONUS = 1.5
+AS_GOOD = 0.75  # of the best score, for a shorter period to be preferred
 LEAST_PEAK = 3.0  # of a spectral line over its surroundings
 
 
@@ -93,7 +95,9 @@ def _find_period(change: Tensor, line: Timeline, usual: float, span: int) -> flo
     least = math.log(LEAST_PEAK + 20 / change.shape[1])  # a mean over few columns is rougher
     scores = (peaks - least / 2).clamp_min(0).sum(1)
     scores *= (peaks[:, 0] > least / 2) & (peaks.amax(1) > least)
-    return float(periods[scores.argmax()]) if scores.max() > 0 else 0.0
+    # A multiple of the period has the same lines, and a few more that chance may lift.
+    scores[: sum(p * FEWEST_CYCLES <= span for p in calendar)] *= CALENDAR_BONUS
+    return float(periods[scores >= AS_GOOD * scores.max()].min()) if scores.max() > 0 else 0.0
 
 
 def echoes(y: Tensor, seen: Tensor, age: Tensor, left: Tensor, lags: tuple[int, ...]) -> Tensor:

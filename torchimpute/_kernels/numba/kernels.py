@@ -10,7 +10,7 @@ from ..._core.estimators.contract import Rows
 from ..._core.estimators.published import NeighborMean
 from . import gaussian, local, search
 
-KERNELS = {
+KERNELS: dict[str, Any] = {
     "search": search.Search,
     "condition": gaussian.condition,
     "slopes": local.slopes,
