@@ -90,3 +90,21 @@ def test_categories_beat_a_vote(script):
     found = script("categories").accuracies(table, [0, 1], seeds=3)
     assert found["torchimpute"] > found["most frequent"] + 20
     assert found["torchimpute"] >= found["vote of 5"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_trust_on_a_real_table(script):
+    trust, truth = script("trust"), script("problems").tables(None, 500)["diabetes"]
+    for kind in trust.KINDS:
+        covered, told = trust.measure(*trust.problem(truth, kind, 0))
+        assert 84 < covered < 96 and 0.75 < told < 1.33
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_lab_and_series_benchmarks_run(script, capsys):
+    script("lab").dropout(small=True)
+    script("lab").width(small=True)
+    printed = capsys.readouterr().out
+    assert float(printed.splitlines()[2].split("|")[-2].strip(" %")) < 10, "false positives"
+    assert "IterativeImputer, one round" in printed
+    assert min(script("series").run(600, {"time": True})) > 0

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,10 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture
-def run(capsys):
+def run(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["example"])
+
     def run(name):
         with torch.random.fork_rng(devices=[]):
             runpy.run_path(str(EXAMPLES / name), run_name="__main__")
@@ -47,3 +51,17 @@ def test_uncertainty(run):
 
 def test_batches(run):
     assert 0.05 < figure("RMSE", run("batches.py")) < 0.1
+
+
+def test_sensors(run):
+    output = run("sensors.py")
+    assert figure("torchimpute +RMSE", output) < figure("interpolation +RMSE", output) / 2
+    assert Path("sensors.png").exists()
+
+
+def test_detection_limit(run):
+    output = run("detection_limit.py")
+    assert figure("torchimpute +RMSE of the logs", output) < figure(
+        "limit +RMSE of the logs", output
+    )
+    assert Path("detection-limit.png").exists()

@@ -5,6 +5,8 @@ with them warped, and a column is warped if its cells are then predicted better 
 their rows. So a skewed column that is a sum of others stays linear.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -17,11 +19,12 @@ LEAST_SKEW = 2.0  # of a candidate
 TRIAL_SKEW = 4.0  # some column must have this much, or there is no trial
 FEWEST_VALUES = 8
 SKEW_ROWS = 1024
-TRIAL_ROWS = 128  # or a quarter of the sample, if that is more
+TRIAL_ROWS = 100  # of values in each column, or a quarter of the sample, if that is more
 TRIAL_COLUMNS = 64
 ROWS_PER_COLUMN = 4
 SHRINKAGES = (0.05, 0.005, 0.001)  # one for each step of EM
 PRIOR_CELLS = 100  # the weight of all the candidates' experience beside one column's own
+DECADES = (2.5, 4.0)  # between these spans, the raw error loses its say
 LEAST_GAIN = 0.06  # in the log of the error; local regression bends enough for less
 
 
@@ -37,7 +40,7 @@ def fit_warp(sample: Tensor, least: Tensor, numeric: Tensor, censored: Tensor) -
     skew = skew.where(numeric & ~censored, 0.0)
     unit, chosen = unit.where(~plain, least), plain
     if (skew > TRIAL_SKEW).any():
-        tried = sample[: max(TRIAL_ROWS, len(sample) // 4)]
+        tried = sample[: max(int(TRIAL_ROWS / sample.isfinite().double().mean()), len(sample) // 4)]
         chosen = plain | _gains(tried, least, unit, skew > LEAST_SKEW, plain)
     columns = chosen.nonzero()[:, 0]
     return Warp(columns, (least - unit)[columns], unit[columns], (~plain[columns]).double())
@@ -66,6 +69,7 @@ def _gains(sample: Tensor, least: Tensor, unit: Tensor, candidate: Tensor, plain
     """True for the candidates whose error falls when they are warped.
 
     The error is judged on both scales alike, since each scale favours the model that works on it.
+    Over many decades, though, the raw error is that of a few rows, and only the logs count.
     """
     tried = torch.arange(len(least), device=least.device)
     most = min(TRIAL_COLUMNS, max(2, len(sample) // ROWS_PER_COLUMN))
@@ -79,7 +83,8 @@ def _gains(sample: Tensor, least: Tensor, unit: Tensor, candidate: Tensor, plain
     warped = _left_out(y, seen).clamp_min(0).minimum(y.amax(0))
     errors = torch.stack([linear - x, linear.log1p() - y, warped.expm1() - x, warped - y])
     errors = ((errors.square() * seen).sum(1) + 1e-12).log() / 2
-    own = (errors[0] + errors[1] - errors[2] - errors[3]) / 2
+    raw = ((DECADES[1] - y.amax(0) / math.log(10)) / (DECADES[1] - DECADES[0])).clamp(0, 1) / 2
+    own = torch.lerp(errors[1] - errors[3], errors[0] - errors[2], raw)
     counts = torch.zeros_like(least).index_copy(0, tried, seen.sum(0).double()) * candidate
     total = counts * torch.zeros_like(least).index_copy(0, tried, own).where(candidate, 0.0)
     pooled = total.sum() / counts.sum().clamp_min(1)

@@ -21,8 +21,8 @@ class Calibration(Part):
     """variance = gain · raw + floor + (distance - reach)₊² · the column's own, or `least`.
 
     `distance` is to the row's nearest donor, as a root mean square over its features. The trial
-    has tested nothing past `reach`, where a value may change as fast as the row's features do. Nor has it
-    tested raw variances above `ceiling`, so the gain does not shrink that part of them.
+    has tested nothing past `reach`, where a value may change as fast as the row's features do.
+    Nor has it tested raw variances above `ceiling`, so the gain does not shrink that part of them.
     """
 
     name = "calibration"

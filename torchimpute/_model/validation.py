@@ -16,7 +16,7 @@ from .fill import Filler
 from .findings import Finding
 from .model import Model
 
-ROUGH_NEIGHBORS = 24  # for the donors' guesses, which gain next to nothing from more
+ROUGH_NEIGHBORS = 24  # for the donors' first refresh, which gains next to nothing from more
 SMALL = 2**13  # rows; a larger table gains too little from a second pass to pay for it
 RELEVANCE_ROWS = 1024
 LEAST_RELEVANCE = 0.05
@@ -59,11 +59,11 @@ def refine(
 
     donors = training.z.where(training.known, blind.reference.donors)
     model = _with(whole, donors=donors, relevance=filler.model.reference.relevance)
+    model = model.replace(blend=blend)
     if small and rough:  # the hidden cells were a good part of a small table's evidence
-        filler = _prepare(_roughened(model).replace(blend=rough), training)
+        filler = _prepare(model, training)
         model = _with(model, donors=_refresh(training.x, training.known, filler))
-    calibration = _calibrate(blend, outcome, training) if std else model.calibration
-    return model.replace(blend=blend, calibration=calibration)
+    return model.replace(calibration=_calibrate(blend, outcome, training)) if std else model
 
 
 def calibrate_published(model: Model, chosen: Tensor, training: Training) -> Model:
