@@ -128,6 +128,12 @@ def test_every_front_and_every_way_of_saving(imputer, tmp_path):
     assert torch.autograd.gradcheck(lambda rows: imputer(rows, ~LOST[LOST.any(1)][:2]), rows)
 
 
+def test_a_sampled_reference_that_lacks_a_category_can_be_saved():
+    x = np.column_stack([X, np.arange(300) % 90])
+    imputer = Imputer(censored={0: "below"}, categorical=[6], max_reference=20).fit(x)
+    assert (pickle.loads(pickle.dumps(imputer))(x) == imputer(x)).all()
+
+
 def test_evaluate_raises_the_limit():
     report = evaluate(X, censored={0: ("below", LIMITS[0]), 1: "below"})
     hidden = report._hidden.numpy()

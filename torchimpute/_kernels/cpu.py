@@ -74,7 +74,10 @@ def _leave(name: str) -> None:
 
 @cache
 def _installed() -> bool:
-    return importlib.util.find_spec("numba") is not None
+    try:
+        return importlib.util.find_spec("numba") is not None and bool(store.fingerprint())
+    except (ImportError, OSError):  # a broken LLVM
+        return False
 
 
 @cache

@@ -8,6 +8,7 @@ import hashlib
 import os
 import sys
 import tempfile
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -42,10 +43,17 @@ def fingerprint() -> str:
     from llvmlite import binding
 
     constants = {name: value for name, value in vars(ridge).items() if name.isupper()}
-    compiler = version("numba"), binding.llvm_version_info, sys.implementation.cache_tag
+    compiler = (
+        version("numba"),
+        version("numpy"),
+        binding.llvm_version_info,
+        sys.implementation.cache_tag,
+    )
     processor = [os.environ.get(f"NUMBA_CPU_{part}") for part in ("NAME", "FEATURES")]
     if None in processor:
-        processor += [binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()]
+        processor.append(binding.get_host_cpu_name())
+        with suppress(RuntimeError):  # where LLVM cannot tell, Numba uses none
+            processor.append(binding.get_host_cpu_features().flatten())
     sources = [path.read_bytes() for path in sorted(SOURCES.glob("*.py"))]
     return hashlib.sha256(repr((sources, constants, compiler, processor)).encode()).hexdigest()[:16]
 

@@ -14,7 +14,7 @@ from .._core.linalg.simplex import least_on_simplex
 from .._core.parts import Form, Part
 from .._core.trial import Trial
 
-PRIOR_CELLS = 30  # the weight of all the columns' experience beside one column's own
+PRIOR_CELLS = 60  # the weight of all the columns' experience beside one column's own
 FEW_CELLS = 10  # in each column: the weight doubles, since its own errors are mostly chance
 CLEARLY = 1.5  # times the best squared error, from which a last resort is left out
 OUTLIER = 10.0  # a squared error this many times its column's mean counts half

@@ -52,7 +52,9 @@ class Model(parts.Part):
     def check(self) -> None:
         """Raise ValueError unless `fit` could have made a model like this one."""
         sizes = {"estimates": sum(estimator.n_estimates for estimator in self.estimators)}
-        parts.check(self, sizes)
+        parts.check(self.replace(censoring=None), sizes)
+        if self.censoring:  # which has an encoding, and so features, of its own
+            parts.check(self.censoring, {"columns": sizes["columns"]})
         if not all(size for name, size in sizes.items() if not name.startswith("categorical")):
             raise ValueError("it is empty")
         if sizes["features"] != sizes["columns"] and not sizes["categorical columns"]:

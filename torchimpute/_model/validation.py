@@ -17,8 +17,8 @@ from .findings import Finding
 from .model import Model
 
 ROUGH_NEIGHBORS = 24  # for the donors' first refresh, which gains next to nothing from more
+ROUGH_ROWS = 1024  # for the relevance that it goes by
 SMALL = 2**13  # rows; a larger table gains too little from a second pass to pay for it
-RELEVANCE_ROWS = 1024
 LEAST_RELEVANCE = 0.05
 
 
@@ -38,7 +38,7 @@ def refine(
     """Improve the donors' guesses, learn from the hidden cells, and hand that on to `whole`."""
     trial, small, rough = training.encoded_trial, len(training.x) <= SMALL, None
     if is_narrow(training) and not training.known.all():  # a wide table's first guesses are best
-        filler = _learn_relevance(_prepare(_roughened(blind), training), training)
+        filler = _learn_relevance(_prepare(_roughened(blind), training), training, ROUGH_ROWS)
         outcome = _run(filler, training, ~training.shown[trial.rows])
         rough = Blend.fit(outcome.estimates, outcome.trial, training.encoding, blind.estimators)
         filler = filler._replace(model=filler.model.replace(blend=rough))
@@ -51,7 +51,7 @@ def refine(
 
     filler = _prepare(blind, training)
     if small or rough is None:
-        filler = _learn_relevance(filler, training)
+        filler = _learn_relevance(filler, training, len(trial.rows))
     outcome = _run(filler, training, trial.hidden)
     blend = Blend.fit(outcome.estimates, outcome.trial, training.encoding, blind.estimators)
     noticed += inspection.censoring(training)
@@ -104,7 +104,7 @@ def _calibrate(blend: Blend, outcome: Outcome, training: Training) -> Calibratio
     )
 
 
-def _learn_relevance(filler: Filler, training: Training) -> Filler:
+def _learn_relevance(filler: Filler, training: Training, rows: int) -> Filler:
     """Relevance is each feature's squared mean local slope on a gap, scaled to a mean of 1."""
     if not is_narrow(training):
         return filler
@@ -116,7 +116,7 @@ def _learn_relevance(filler: Filler, training: Training) -> Filler:
         return run(local, rows), (~rows.observed).double().T @ rows.observed.double()
 
     slopes = pairs = training.z.new_zeros(len(training.mean), len(training.mean))
-    for _, (summed, counted) in filler.over(work, training.trial.shown[:RELEVANCE_ROWS]):
+    for _, (summed, counted) in filler.over(work, training.trial.shown[:rows]):
         slopes, pairs = slopes + summed, pairs + counted
     squares = (slopes / pairs.clamp_min(1)).square() + 1e-12  # a lesser slope is rounding
     relevance = squares / squares.mean(1, keepdim=True) + LEAST_RELEVANCE

@@ -19,6 +19,7 @@ DAYS = [
 ]
 HOURS = ["%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%H.%M.%S", "%I:%M %p", "%I:%M:%S %p"]
 FORMATS = [NUMERALS, ISO, *DAYS, *HOURS, *map(" ".join, product(DAYS, HOURS))]
+ABSENT = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "?")
 EPOCH = datetime.datetime(1970, 1, 1)
 
 
@@ -87,8 +88,10 @@ def _parse(texts: Sequence[str], spelling: str) -> list[float]:
     found: list[Any] = []
     try:
         for text in map(str.strip, texts):
-            if not text or spelling == NUMERALS:
-                found.append(float(text or math.nan))
+            if text.lower() in ABSENT:
+                found.append(math.nan)
+            elif spelling == NUMERALS:
+                found.append(float(text))
             elif spelling == ISO:
                 found.append(_seconds(datetime.datetime.fromisoformat(text)))
             else:
