@@ -11,6 +11,7 @@ Notation, used throughout:
     neighbors   indices into donors, nearest first, -1 where there are too few; (rows, K)
     n_gaps      an upper bound on the unobserved features of any row in a chunk
 
-The arithmetic is float64 whatever the input's dtype. Products then do not cancel, a Gram matrix
-bears any useful penalty, and the caller's TF32 and autocast settings have nothing to act on.
+The arithmetic that reaches a result is float64, whatever the input's dtype. Products then do not
+cancel, and a Gram matrix bears any useful penalty. Only the search screens in float32, and it
+guards itself against the caller's TF32 and autocast settings.
 """

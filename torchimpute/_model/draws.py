@@ -69,6 +69,7 @@ def _spread(x: Tensor, keys: Tensor, filler: Filler, n_gaps: int, memory: int) -
     reference, blend = filler.model.reference, filler.model.blend
     rows = filler.find_neighbors(x, n_gaps, memory)
     guess = filler.guess(rows)
+    variance = filler.variance(rows, guess).nan_to_num(posinf=0.0)
     lone = guess.fallback[:, None]  # random donors, all equally near, stand in for its neighbours
     anyone = (uniforms(keys, rows.neighbors.shape[1]) * len(reference.donors)).long()
     rows = rows._replace(neighbors=anyone.where(lone, rows.neighbors), weights=rows.weights * ~lone)
@@ -93,7 +94,7 @@ def _spread(x: Tensor, keys: Tensor, filler: Filler, n_gaps: int, memory: int) -
 
     own = shares.mT @ (residuals.square() + top_ups.square())
     shared = influence.square().sum(1, keepdim=True)
-    gain = (filler.variance(guess).nan_to_num(posinf=0.0)[:, None] / (own + shared)).sqrt()
+    gain = (variance[:, None] / (own + shared)).sqrt()
     residuals, top_ups, influence = residuals * gain, top_ups * gain, influence * gain
     return Spread(z, fit.shares, near.donors, residuals, top_ups, sources, influence)
 

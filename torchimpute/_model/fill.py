@@ -23,7 +23,6 @@ class Guess(NamedTuple):
     estimates: Tensor  # (rows, estimates, features) inside the bounds
     variance: Tensor  # (rows, features) before blending and calibration
     alpha: Tensor  # (rows, features)
-    distance: Tensor  # (rows,) to the nearest donor, as a root mean square over the features
     fallback: Tensor  # (rows,) True where the row has no evidence or no donor
     unfounded: Tensor  # (rows, features) those rows, and gaps never seen with the row's evidence
 
@@ -77,7 +76,7 @@ class Filler(NamedTuple):
         """A chunk of rows, filled."""
         rows = self.find_neighbors(x, n_gaps, memory)
         guess, encoding = self.guess(rows), self.model.encoding
-        variance = self.variance(guess) if encoding.warp else None  # which moves a log's mean
+        variance = self.variance(rows, guess) if encoding.warp else None  # which moves a log's mean
         return (encoding.fill_in(x, self.model.blend(guess.estimates), variance),)
 
     def find_neighbors(self, x: Tensor, n_gaps: int, memory: int) -> Rows:
@@ -109,9 +108,7 @@ class Filler(NamedTuple):
         estimates = model.encoding.clip(
             torch.where(fallback[:, None, None], reference.mean, estimates)
         )
-        squares = (reference.donors[rows.neighbors[:, 0]] - rows.z).square() * rows.weights
-        distance = (squares.sum(1) / (rows.weights @ reference.variance + TINY) + TINY).sqrt()
-        return Guess(estimates, self._variance(predictions), alpha, distance, fallback, unfounded)
+        return Guess(estimates, self._variance(predictions), alpha, fallback, unfounded)
 
     def answer(self, x: Tensor, n_gaps: int, memory: int) -> Answer:
         reference, rows = self.model.reference, self.find_neighbors(x, n_gaps, memory)
@@ -121,18 +118,18 @@ class Filler(NamedTuple):
         neighbors = reference.rows[found].where((found >= 0) & ~unused[:, None], -1)
         unfounded = guess.unfounded & ~rows.observed  # a constant column needs no neighbours
         z = self.model.blend(guess.estimates)
-        return Answer(z, self.variance(guess), alpha, neighbors, unfounded)
+        return Answer(z, self.variance(rows, guess), alpha, neighbors, unfounded)
 
     def explain(self, x: Tensor, n_gaps: int, memory: int) -> Filled:
         """A chunk of rows, filled, with what lies behind each fill."""
         filled = decode(x, self.answer(x, n_gaps, memory), self.model.encoding)
         return filled._replace(fallback=filled.fallback | x.isnan().all(1))
 
-    def variance(self, guess: Guess) -> Tensor:
+    def variance(self, rows: Rows, guess: Guess) -> Tensor:
         """The calibrated predictive variance; for an unfounded fill, the column's own."""
         calibration, whole = self.model.calibration, self.model.reference.variance
         raw = guess.variance + self.model.blend.disagreement(guess.estimates)
-        calibrated = calibration(raw, guess.distance, whole)
+        calibrated = calibration(raw, nearest_distance(rows), whole)
         return torch.where(guess.unfounded, whole, calibrated).maximum(calibration.least)
 
     def over(
@@ -175,6 +172,13 @@ class Filler(NamedTuple):
             return given[0][0]
         shares = torch.stack([weights.sum(0) + 1e-9 for _, weights in given])
         return (torch.stack([variance for variance, _ in given], 1) * shares).sum(1) / shares.sum(0)
+
+
+def nearest_distance(rows: Rows) -> Tensor:
+    """To each row's nearest donor, as a root mean square over its features; (rows,)."""
+    reference = rows.reference
+    squares = (reference.donors[rows.neighbors[:, 0]] - rows.z).square() * rows.weights
+    return (squares.sum(1) / (rows.weights @ reference.variance + TINY) + TINY).sqrt()
 
 
 def decode(x: Tensor, answer: Answer, encoding: Encoding) -> Filled:

@@ -12,7 +12,7 @@ from .._core.trial import Trial
 from . import inspection
 from .blend import Blend
 from .calibration import Calibration
-from .fill import Filler
+from .fill import Filler, nearest_distance
 from .findings import Finding
 from .model import Model
 
@@ -81,9 +81,10 @@ def _run(filler: Filler, training: Training, cells: Tensor) -> Outcome:
     distances = trial.truth.new_zeros(len(cells))
 
     def work(x: Tensor, n_gaps: int, memory: int) -> tuple[Tensor, Tensor, Tensor]:
-        guess = filler.guess(filler.find_neighbors(x, n_gaps, memory))
+        found = filler.find_neighbors(x, n_gaps, memory)
+        guess = filler.guess(found)
         both = torch.cat([guess.estimates, guess.variance[:, None]], 1)
-        return both, guess.unfounded, guess.distance
+        return both, guess.unfounded, nearest_distance(found)
 
     for rows, (both, unfounded, distance) in filler.over(work, training.trial.shown):
         answers.scatter_(0, slots[rows, None].expand_as(both), both)

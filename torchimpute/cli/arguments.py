@@ -17,7 +17,7 @@ from .._tables.streams import DEFAULT_CAP
 IN_A_SHELL = {  # what differs from the library
     "alpha": "Write a sequence as 0.1,1,10.",
     "bounds": "Write 0,100 or 0,none or [0,0],[1,9].",
-    "device": "auto (the default: CUDA where there is one), cpu, cuda or cuda:N.",
+    "device": "auto (the default: a card, where one is faster), cpu, cuda or cuda:N.",
     "max_reference": f"The default is {DEFAULT_CAP:,}.",
     "memory_limit": "Sizes such as 500M and 2G work too.",
     "missing_values": "Write -999 or q1=98,99; it may be repeated. A model keeps them.",

@@ -13,7 +13,7 @@ from .._model import saving
 from .._model.findings import Finding
 from .._model.fitted import Fitted, learn
 from .._options import RUNTIME, Options
-from .._runtime.devices import available
+from .._runtime.devices import available, fastest
 from .._tables import reading
 from .._tables.columns import Column, by_reason, listing, passed, used
 from .._tables.streams import DEFAULT_CAP
@@ -50,8 +50,7 @@ def options_of(flags: Namespace) -> dict[str, Any]:
     """The library's options, apart from those that name columns."""
     options = {name: value for name, value in flags.options.items() if name not in BY_COLUMN}
     if options.get("device", "auto") == "auto":
-        cuda = torch.cuda.is_available() and options.get("backend") != "numba"
-        options["device"] = "cuda" if cuda else "cpu"
+        options["device"] = str(fastest(Options(backend=options.get("backend", "auto"))))
     return options
 
 
