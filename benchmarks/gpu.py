@@ -54,7 +54,7 @@ TOLERANCE = 1e-4  # in deviations
 
 def tables(job, share, device):
     """(truth, x, reference): rows near a curved surface of 12 dimensions."""
-    count, rows = (max(64, int(n * share)) for n in (job.reference, job.rows or job.reference))
+    count, rows = (max(160, int(n * share)) for n in (job.reference, job.rows or job.reference))
     truth = surface(count + rows, 32, 12)
     truth, holed = (torch.from_numpy(x).to(device) for x in (truth, with_gaps(truth)))
     if job.rows is None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from shell import shell  # noqa: F401
 
+from torchimpute._core.estimators.wide.estimator import ColumnNeighbors
 from torchimpute._kernels import cpu
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -32,3 +33,9 @@ def device(request):
 def route(request):
     """The options that pick one back end on one device: `impute(x, **route)`."""
     return dict(zip(("backend", "device"), request.param, strict=True))
+
+
+@pytest.fixture
+def without_column_neighbors(monkeypatch):
+    """The default method as `oracle.default` has it. The wide estimator has oracles of its own."""
+    monkeypatch.setattr(ColumnNeighbors, "applies", lambda training: False)

@@ -142,6 +142,7 @@ class Imputer(nn.Module):
     def _adopt(self, fitted: Fitted, device: torch.device) -> None:
         self._fitted, self._options, self._device = fitted.to(device), fitted.options, device
         self._operands = operator.Operands.of(self._fitted)
+        self._packed: dict[str, Tensor] | None = None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = fn(torch.empty(0, device=self._device)).device
@@ -169,8 +170,14 @@ class Imputer(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the saved format, and so names none of the model's classes."""
-        state = {key: value for key, value in super().__getstate__().items() if key != "_operands"}
-        return state | {"_fitted": self._fitted and saving.pack(self._fitted)}
+        state = {
+            k: v for k, v in super().__getstate__().items() if k not in ("_operands", "_packed")
+        }
+        if self._fitted is None:
+            return state
+        # Kept, since a spawned process gets handles to these tensors, which must outlive the call.
+        self._packed = self._packed or saving.pack(self._fitted)
+        return state | {"_fitted": self._packed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         options = Options(**vars(state["_options"]))  # with the defaults of any newer options

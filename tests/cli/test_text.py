@@ -156,7 +156,8 @@ def test_a_stray_word_is_reported_with_its_line(shell, word):
     rows = [list(row) for row in ROWS]
     rows[3][1], rows[30][3] = "two\nlines", word
     error = shell.refuses_text(as_text(rows))
-    assert f"in.csv: line 32 has {word!r} in column 'height'" in error and "--na" in error
+    assert f"in.csv: line 32 has {word!r} in column 'height'" in error
+    assert ("--censored below" if word == "<0.5" else "--na") in error
     assert word not in shell.fill(as_text(rows), "--na", word)[0]
 
 

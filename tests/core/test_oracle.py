@@ -129,6 +129,7 @@ def test_default_method_with_options(explain, options):
     check_default(explain, curved(1, 11, 6, 0.3), curved(2, 90, 6, 0.2), **options)
 
 
+@pytest.mark.usefixtures("without_column_neighbors")
 def test_default_method_on_a_wide_table(explain):
     reference = curved(2, 23, 70, 0.1)
     learnt = check_default(explain, reference[:4], reference)

@@ -213,6 +213,7 @@ ALL = "search", "solve", "estimate", "condition"
         (9, 12, 0.1, {}, ("search", "solve")),  # the dual, and no Gaussian
     ],
 )
+@pytest.mark.usefixtures("without_column_neighbors")
 def test_default_method_against_the_oracle(without, count, columns, share, options, gone):
     reference = curved(2, count, columns, share)
     x = np.vstack([curved(1, 6, columns, 0.3), reference[:5]])

@@ -47,17 +47,18 @@ def test_time_beats_interpolation_and_the_row_wise_fill(route):
     assert rmse(filled[NAMES]) < 0.85 * min(map(rmse, rivals))
 
 
-def test_deviations_cover_and_grow_into_a_gap_and_draws_are_paths(imputer):
+def test_deviations_cover_and_grow_into_a_gap_and_draws_are_paths():
     truth = sensors(2400)[0]
-    long = Imputer(time=True).fit(with_outages(truth)).explain(with_outages(truth))
+    imputer = Imputer(time=True).fit(with_outages(truth))
+    long = imputer.explain(with_outages(truth))
     assert 0.85 < (abs(long.values - truth) <= 1.645 * long.std)[long.missing].mean() < 0.95
-    x = pd.DataFrame(TRUTH, columns=NAMES).assign(when=HOURS)
-    x.loc[100:115, NAMES] = np.nan
+    x = truth[:480].copy()
+    x[100:116] = np.nan
     found = imputer.explain(x)
-    assert found.std["a"][107] > 1.5 * found.std["a"][100] and not found.fallback.any()
-    paths = np.array([draw["a"] - found.values["a"] for draw in imputer.sample(x, 60)])
+    assert found.std[107, 0] > 1.5 * found.std[100, 0] and not found.fallback.any()
+    paths = np.array([draw[:, 0] - found.values[:, 0] for draw in imputer.sample(x, 60)])
     assert np.corrcoef(paths[:, 107], paths[:, 108])[0, 1] > 0.6
-    assert paths[:, 107].std() == pytest.approx(found.std["a"][107], rel=0.3)
+    assert paths[:, 107].std() == pytest.approx(found.std[107, 0], rel=0.3)
 
 
 STAMPS = {
@@ -103,14 +104,15 @@ def test_an_arrays_keys_come_back_unchanged_even_when_absent():
 
 
 def test_a_single_column_with_uneven_repeated_and_absent_stamps():
-    rows = np.sort(np.random.default_rng(0).integers(480, size=500))
-    x = LOG.loc[rows, ["a", "when"]].reset_index(drop=True)
+    whole, hours = sensors(2400)[0], pd.date_range("2024-03-20", periods=2400, freq="h")
+    rows = np.sort(np.random.default_rng(0).integers(2400, size=2420))
+    x = pd.DataFrame({"a": with_outages(whole)[rows, 0], "when": hours[rows]})
     x.loc[::50, "when"] = pd.NaT
     filled, dated = impute(x, time="when")["a"], x.dropna(subset="when")
-    truth, holed = TRUTH[rows[dated.index], 0], dated["a"].to_numpy()
+    truth, holed = whole[rows[dated.index], 0], dated["a"].to_numpy()
     lines = dated.set_index("when")["a"].interpolate("time").bfill()
     assert filled.notna().all()
-    assert rmse(filled[dated.index], truth, holed) < 1.05 * rmse(lines, truth, holed)
+    assert rmse(filled[dated.index], truth, holed) < 0.7 * rmse(lines, truth, holed)
 
 
 def test_group_alone_and_with_time():

@@ -28,7 +28,7 @@ def outcome(model, x, *more):
 def test_one_graph_serves_every_batch_size(model, route):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
-    for rows in (5, 9, 33):
+    for rows in (11, 5, 9, 33):  # torch ties the first size to any equal size in the model
         x = gappy(rows, seed=rows).to(route["device"])
         torch.testing.assert_close(outcome(compiled, x), outcome(model, x))
     assert counter.frame_count == 1
