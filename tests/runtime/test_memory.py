@@ -61,11 +61,17 @@ def test_many_rows_with_one_gap_each(route):
     assert working_memory(lambda: imputer(x), device) <= limit
 
 
-@pytest.mark.parametrize(("rows", "columns", "copies"), [(6000, 4, 8), (1000, 250, 16)])
-def test_fitting_needs_the_limit_and_a_few_copies_of_the_table(route, rows, columns, copies):
-    limit, x = 8 * MIB, walks(rows, columns, 0.05).to(route["device"])
+def test_fitting_needs_the_limit_and_a_few_copies_of_the_table(route):
+    limit, x = 8 * MIB, walks(6000, 4, 0.05).to(route["device"])
     imputer = Imputer(memory_limit=limit, **route).fit(x[:40])
-    assert working_memory(lambda: imputer.fit(x), route["device"]) <= limit + copies * x.nbytes
+    assert working_memory(lambda: imputer.fit(x), route["device"]) <= limit + 8 * x.nbytes
+
+
+def test_fitting_many_columns_needs_more_copies():
+    """On the kernels, since torch alone takes minutes under the profiler."""
+    limit, x = 8 * MIB, walks(1000, 250, 0.05)
+    imputer = Imputer(memory_limit=limit, backend="numba").fit(x[:, :4])
+    assert working_memory(lambda: imputer.fit(x), "cpu") <= limit + 16 * x.nbytes
 
 
 @pytest.mark.parametrize("columns", [3, 200])

@@ -43,7 +43,7 @@ def test_batches_can_be_the_reference():
 def test_the_sample_is_uniform_and_does_not_depend_on_the_batches():
     table = torch.arange(20_000.0)[:, None]
     samples = [streams.sample(table.split(size), 1000) for size in (20_000, 2001, 37)]
-    for rows, numbers in samples:
+    for rows, numbers, _ in samples:
         assert numbers.equal(samples[0][1])
         assert rows[:, 0].long().equal(numbers)
     assert len(numbers) == 1000
@@ -52,7 +52,7 @@ def test_the_sample_is_uniform_and_does_not_depend_on_the_batches():
 
 
 def test_the_default_cap():
-    rows, _ = streams.sample((torch.zeros(30_000, 1) for _ in range(9)), None)
+    rows, *_ = streams.sample((torch.zeros(30_000, 1) for _ in range(9)), None)
     assert len(rows) == 100_000
 
 
