@@ -64,14 +64,14 @@ def test_many_rows_with_one_gap_each(route):
 def test_fitting_needs_the_limit_and_a_few_copies_of_the_table(route):
     limit, x = 8 * MIB, walks(6000, 4, 0.05).to(route["device"])
     imputer = Imputer(memory_limit=limit, **route).fit(x[:40])
-    assert working_memory(lambda: imputer.fit(x), route["device"]) <= limit + 8 * x.nbytes
+    assert working_memory(lambda: imputer.fit(x), route["device"]) <= limit + 8 * 8 * x.numel()
 
 
 def test_fitting_many_columns_needs_more_copies():
     """On the kernels, since torch alone takes minutes under the profiler."""
     limit, x = 8 * MIB, walks(1000, 250, 0.05)
     imputer = Imputer(memory_limit=limit, backend="numba").fit(x[:, :4])
-    assert working_memory(lambda: imputer.fit(x), "cpu") <= limit + 16 * x.nbytes
+    assert working_memory(lambda: imputer.fit(x), "cpu") <= limit + 16 * 8 * x.numel()
 
 
 @pytest.mark.parametrize("columns", [3, 200])
