@@ -210,7 +210,7 @@ ALL = "search", "solve", "estimate", "condition"
         (150, 18, 0.2, {}, ALL),
         (41, 4, 0.3, {}, ALL),  # the donors run out
         (131, 5, 0, {"n_neighbors": 17, "alpha": (0.1, 3.0)}, ALL),
-        (9, 12, 0.1, {}, ("search", "solve")),  # the dual, and no Gaussian
+        (11, 14, 0.1, {}, ("search", "solve")),  # the dual, and no Gaussian
     ],
 )
 @pytest.mark.usefixtures("without_column_neighbors")
