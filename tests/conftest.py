@@ -2,6 +2,7 @@
 
 import gc
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -12,10 +13,37 @@ from torchimpute._kernels import cpu
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
+# The packages of the extras, by the names under which they are imported.
+OPTIONAL = {
+    "faiss", "matplotlib", "narwhals", "numba", "onnxruntime", "onnxscript", "openpyxl", "pandas",
+    "polars", "pyarrow", "pyreadstat", "sklearn", "statsmodels", "tqdm", "triton",
+}  # fmt: skip
+
+
+class ModuleWithOptionalImports(pytest.Module):
+    """A test file that imports an optional package is skipped where that is not installed."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            cause = error
+            while cause.__cause__:  # the package raises its own error, which names the extra
+                cause = cause.__cause__
+            if isinstance(cause, ModuleNotFoundError) and cause.name in OPTIONAL:
+                pytest.skip(f"{self.path.name} needs {cause.name}")
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return ModuleWithOptionalImports.from_parent(parent, path=module_path)
+
 
 def pytest_configure(config):
     gc.set_threshold(50_000)  # tracing and compiling make millions of objects that stay alive
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each child process parses the package anew
+    paths = str(config.rootpath), os.environ.get("PYTHONPATH")  # the checkout need not be installed
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if config.getoption("numprocesses", None):  # the workers have a core each
         os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -25,9 +53,14 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("without_numba"))
 
 
+def on_cuda(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return "cuda" in (parameters.get("device"), *parameters.get("route", ()))
+
+
 def pytest_runtest_setup(item):
-    """Compile ahead, so that backend="auto" means the same throughout the run."""
-    if not item.get_closest_marker("without_numba"):
+    """Compile ahead, so that backend="auto" on the CPU means the same throughout the run."""
+    if find_spec("numba") and not (item.get_closest_marker("without_numba") or on_cuda(item)):
         cpu.compile_kernels()
 
 

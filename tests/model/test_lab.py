@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 import torch
 from generators import intensities, numbers, with_gaps
@@ -111,6 +110,7 @@ def test_a_feature_absent_from_a_condition_comes_out_low():
 
 
 def test_every_front_and_every_way_of_saving(imputer, tmp_path):
+    pl = pytest.importorskip("polars")
     expected, x = imputer(X), torch.tensor(X)
     imputer.save(tmp_path / "imputer.pt")
     for filled in (

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 import torch
@@ -191,12 +190,17 @@ def worded(x, ordered=True):
     return x.apply(lambda column: column.map(dict(enumerate(WORDS, 1))).astype(dtype))
 
 
+def filled_in_polars(x):
+    pl = pytest.importorskip("polars")
+    return impute(pl.from_pandas(worded(x).astype(object)).cast(pl.Enum(WORDS))).to_pandas()
+
+
 @pytest.mark.parametrize(
     "fill",
     [
         lambda x: impute(worded(x)),
         lambda x: impute(pa.table(worded(x))).to_pandas(),
-        lambda x: impute(pl.from_pandas(worded(x).astype(object)).cast(pl.Enum(WORDS))).to_pandas(),
+        filled_in_polars,
         lambda x: impute(worded(x).astype(object), ordinal=dict.fromkeys(x, WORDS)),
         lambda x: worded(impute(x, ordinal=list(x))),
         lambda x: worded(pd.DataFrame(impute(x.to_numpy(), ordinal=range(5)), columns=x.columns)),

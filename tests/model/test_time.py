@@ -5,7 +5,6 @@ import pickle
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 import torch
@@ -98,6 +97,7 @@ def test_counts_stay_numbers_where_some_look_like_dates():
 
 
 def test_any_kind_of_table_and_front(imputer, tmp_path):
+    pl = pytest.importorskip("polars")
     expected = imputer(LOG)[NAMES].to_numpy()
     two = LOG.assign(when=HOURS.strftime("%d/%m/%Y"), hour=HOURS.strftime("%H.%M.%S"))
     imputer.save(tmp_path / "imputer.pt")

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 import torch
@@ -118,7 +117,7 @@ def in_the_shell(frame, options, draws, capture):
 def in_python(frame, options, front, rng):
     """Every completion that the front offers."""
     kinds = {
-        "polars": pl.from_pandas,
+        "polars": lambda f: pytest.importorskip("polars").from_pandas(f),
         "arrow": pa.table,
         "tensor": lambda f: torch.tensor(f.values),
     }

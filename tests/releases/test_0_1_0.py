@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 import torch
 from torch import nn
@@ -38,6 +37,7 @@ def test_a_saved_imputer(route, name, tmp_path):
 
 
 def test_a_saved_imputer_of_a_frame(route):
+    pl = pytest.importorskip("polars")
     recorded = json.loads((FOLDER / "format-1.json").read_text())
     imputer = Imputer.load(FOLDER / "format-1.pt", **route)
     found = imputer.explain(pl.DataFrame(recorded["rows"]))
