@@ -2,6 +2,8 @@
 
 import csv
 import io
+import os
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,6 +62,27 @@ def shell(tmp_path, monkeypatch, capsys):
 
 def snapshot(folder="."):
     return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
+@contextmanager
+def full_disk(size):
+    """No file can grow past `size` bytes."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@contextmanager
+def umask(mask):
+    previous = os.umask(mask)
+    try:
+        yield
+    finally:
+        os.umask(previous)
 
 
 def as_text(rows, **dialect):

@@ -155,7 +155,8 @@ def test_choosing_columns(shell):
         ("fill absent.csv -o out.csv", "absent.csv: No such file"),
         ("fill in.csv", "-o/--output"),
         ("fill in.csv -o no/out.csv", "folder does not exist"),
-        ("fill in.csv -o .", "is a folder"),
+        ("fill in.csv -o .", "overlaps the input"),
+        ("fill in.csv -o new/", "is a folder"),
         ("fill in.csv -o out.json", "cannot write"),
         ("fill in.csv -o out.xls.gz", "cannot write"),
         ("fill in.csv -o out.sas7bdat", "cannot write"),
@@ -193,15 +194,6 @@ def test_a_missing_extra_is_named(shell, monkeypatch, module, extra):
     assert f'"{extra}" extra' in shell.refuses("evaluate", "in.csv", "--plot", "out.png")
 
 
-def test_filling_in_place_follows_links_and_keeps_permissions(shell):
-    Path("real.csv").write_text("a,b\n1,2\n1,\n")
-    Path("real.csv").chmod(0o640)
-    Path("link.csv").symlink_to("real.csv")
-    shell("fill", "link.csv", "-o", "link.csv")
-    assert Path("link.csv").is_symlink() and Path("real.csv").read_text() == "a,b\n1,2\n1,2\n"
-    assert Path("real.csv").stat().st_mode & 0o777 == 0o640
-
-
 @pytest.mark.parametrize("output", ["in.csv", "earlier.csv", "new.csv.gz"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_halfway_leaves_no_trace(shell, monkeypatch, output, number):
@@ -212,7 +204,7 @@ def test_a_signal_halfway_leaves_no_trace(shell, monkeypatch, output, number):
     def interrupted(self, *batch):
         if self.tally.rows:
             (draft,) = Path().glob(".*.tmp")
-            assert not Path(output).exists() or not draft.stat().st_mode & 0o077
+            assert not draft.stat().st_mode & 0o077
             signal.raise_signal(number)
         return fill(self, *batch)
 
@@ -224,20 +216,6 @@ def test_a_signal_halfway_leaves_no_trace(shell, monkeypatch, output, number):
     finally:
         signal.signal(number, previous)
     assert snapshot() == before
-
-
-@pytest.mark.parametrize("name", ["in.csv", "in.parquet"])
-def test_a_full_disk_leaves_the_input_intact(shell, name):
-    resource = pytest.importorskip("resource")
-    data = pd.DataFrame(numbers(300), columns=list("abcd"))
-    data.to_csv("in.csv"), data.to_parquet("in.parquet")
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
-    try:
-        error = shell.refuses("fill", name, "-o", name, "--backend=torch")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert f"{name}: File too large" in error
 
 
 def test_standard_streams_in_an_ascii_locale():

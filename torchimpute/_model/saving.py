@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._atomic import replacing
+from .._atomic import OWNER_ONLY, replacing
 from .._core import parts
 from .._options import RUNTIME, Options
 from .._tables.columns import Column, used
@@ -90,7 +90,7 @@ def own_keys(keys: Collection[str]) -> list[str]:
 
 
 def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
-    with replacing(path) as file:
+    with replacing(path, OWNER_ONLY) as file:  # it may hold rows of the table
         torch.save({key: tensor.cpu() for key, tensor in pack(fitted).items()}, file)
 
 

@@ -18,18 +18,18 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import torch
 
+from .._atomic import naming_failures
 from .._extras import require
 from .._model import saving
 from .._options import Options
 from .._tables.columns import Label
 from ..evaluation import KINDS, run_trial
-from . import folders, learning, summary
+from . import folders, learning, output, summary
 from .filling import BatchFiller, Tally
 from .formats import format_of, open_source, suffix_of
 from .formats.packed import CODECS, packing
 from .formats.parquet import ParquetData
 from .learning import Model
-from .output import check_writable, new_file
 from .source import Source, bar, reading, resolve
 
 PICTURES = ("png", "svg", "pdf")
@@ -60,12 +60,9 @@ def _fill(source: Source, flags: Namespace) -> Outcome | None:
     if flags.draws == 0 or (flags.seed is not None and not flags.draws):
         raise ValueError("--seed goes with --draws N, and N is at least 1")
     kind = format_of(flags.output, source)
-    check_writable(flags.output)
-    _protect(flags.output, flags.model)
-    if flags.reference != flags.input:
-        _protect(flags.output, flags.reference)
     resolve(flags.only, source.names, "--only")
     copied = kind is type(source) and not flags.draws  # rather than written anew
+    _check_output(source, flags, copied)
     in_parts = copied and Path(flags.output).suffix.lower() not in CODECS
     filler_for = partial(_filler, source, flags)
     if isinstance(source, ParquetData) and in_parts and folders.has_ranks(source, flags.output):
@@ -73,7 +70,7 @@ def _fill(source: Source, flags: Namespace) -> Outcome | None:
             return None
         model, tally = done
     elif isinstance(source, ParquetData) and in_parts and source.path.is_dir():
-        folders.check_folder(source, flags.output)
+        folders.check_folder(flags.output)
         model = learning.model_for(source, flags)
         with filler_for(model, source.rows) as filler:
             folders.fill_alone(source, filler, flags)
@@ -86,10 +83,24 @@ def _fill(source: Source, flags: Namespace) -> Outcome | None:
     return Outcome(summary.filled(tally, model.columns), used, model.alone, model.notes)
 
 
+def _check_output(source: Source, flags: Namespace, copied: bool) -> None:
+    output.check_writable(flags.output)
+    source.in_place = output.overwrites(flags.output, flags.input)
+    if source.in_place:  # a link with another suffix would change the file's format or compression
+        same_suffix = Path(flags.output).suffix == Path(flags.output).resolve().suffix
+        output.check_in_place(flags.output, copied and same_suffix)
+    tables = [name for name in (flags.input, flags.reference) if name]
+    others = [
+        name for name in tables if not (source.in_place and output.overwrites(flags.output, name))
+    ]
+    output.protect(flags.output, flags.model, *others)
+
+
 def _fill_file(source: Source, flags: Namespace, kind: type[Source] | None) -> tuple[Model, Tally]:
     """Write one file: a new one of this `kind`, or else a copy of the input."""
     folders.refuse_torchrun()
-    _refuse_folder(flags.output)
+    output.check_file(flags.output)
+    readers = output.readers_of(flags.output, flags.input, flags.reference)
     suffix, failure = suffix_of(flags.output), f"cannot write {flags.output}"
     if kind:  # a missing extra, or a name or a type that the format cannot hold, shows at once
         blank = pa.schema((name, pa.float64()) for name in source.names)
@@ -102,7 +113,7 @@ def _fill_file(source: Source, flags: Namespace, kind: type[Source] | None) -> t
         model.notes.append(f"The output stacks {flags.draws:,} such draws (--seed {flags.seed}).")
     with (
         _filler(source, flags, model, None) as filler,
-        new_file(flags.output) as plain,
+        output.new_file(flags.output, readers) as plain,
         packing(plain, flags.output) as file,
     ):
         if not kind:
@@ -128,9 +139,9 @@ def _completions(
 def _fit(source: Source, flags: Namespace) -> Outcome:
     if flags.output == "-":
         raise ValueError("a model is written to a file; name one with -o")
-    _refuse_folder(flags.output)
-    check_writable(flags.output)
-    _protect(flags.output, flags.input)
+    output.check_writable(flags.output)
+    output.protect(flags.output, flags.input)
+    output.check_file(flags.output, is_model=True)
     model = learning.new_model(source, flags)
     saving.save(model.fitted, flags.output)
     if flags.na:
@@ -145,17 +156,20 @@ def _evaluate(source: Source, flags: Namespace) -> Outcome:
         if kind not in PICTURES:
             raise ValueError(f"cannot draw {flags.plot}; end its name in .png, .svg or .pdf")
         require("matplotlib", "plot")
-        check_writable(flags.plot)
+        output.check_writable(flags.plot)
+        output.protect(flags.plot, flags.input, None if flags.gaps in KINDS else flags.gaps)
+        output.check_file(flags.plot)
     given = learning.training_data(source, flags)
     found, noticed = run_trial(
         given.table, _gaps(source, given.names, flags), flags.hide, flags.seed
     )
     if flags.plot:
-        with new_file(flags.plot) as file:
+        with output.new_file(flags.plot, output.readers_of(flags.plot, flags.input)) as file:
             found.plot().savefig(file, format=kind)
     report = {"rows": found.rows, "scores": found.scores, "passed": given.alone}
     report |= {"overall": found.overall, "gaps": found.gaps, "caveat": found.caveat}
-    print(json.dumps(report, indent=1) if flags.json else found, flush=True)
+    with naming_failures("standard output"):
+        print(json.dumps(report, indent=1) if flags.json else found, flush=True)
     used = [name for name in given.names if name not in given.alone]
     return Outcome([], used, given.alone, given.notes + given.describe(noticed))
 
@@ -205,18 +219,3 @@ def _filler(
         flags, "filling", source.rows * (flags.draws or 1) if rows is None else rows
     ) as filler.progress:
         yield filler
-
-
-def _protect(output: str, other: str | None) -> None:
-    if (
-        other
-        and os.path.exists(output)
-        and os.path.exists(other)
-        and os.path.samefile(output, other)
-    ):
-        raise ValueError(f"writing {output} would destroy {other}; name another output")
-
-
-def _refuse_folder(output: str) -> None:
-    if output != "-" and (os.path.isdir(output) or output.endswith(os.sep)):
-        raise ValueError(f"{output} is a folder; name a file")

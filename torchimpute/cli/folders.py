@@ -4,6 +4,7 @@ import hashlib
 import heapq
 import json
 import os
+import shutil
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,13 +16,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._atomic import DRAFT_PREFIX, Readers, drafting, replacing
 from .._model import saving
 from .._options import RUNTIME, Options
 from . import FAILURES, one_line
 from .filling import BatchFiller, Tally
 from .formats.parquet import ParquetData, Part, stamp_of
 from .learning import Model, model_for, on_device, open_options, options_of
-from .output import DRAFTS, new_file, new_folder
+from .output import readers_of
 
 DONE = "_SUCCESS"
 LITTER = (".DS_Store", "._*", ".*.crc", "Thumbs.db", "desktop.ini")  # left by file browsers
@@ -44,17 +46,15 @@ def refuse_torchrun() -> None:
         )
 
 
-def check_folder(source: ParquetData, output: str) -> None:
+def check_folder(output: str) -> None:
     """Refuse a folder that holds anything but an earlier output."""
-    inner, outer = source.path.resolve(), Path(output).resolve()
-    if output == "-" or outer.is_file():
+    folder = Path(output).resolve()
+    if output == "-" or folder.is_file():
         raise ValueError(f"the output is a folder of parts, and {output} is not a folder")
-    if inner.is_relative_to(outer) or outer.is_relative_to(inner):
-        raise ValueError(f"{output} overlaps the input; name a folder beside it")
-    for path in _files(outer):
-        if path.name != DONE and not path.match(DRAFTS) and stamp_of(path) is None:
+    for path in _files(folder):
+        if path.name != DONE and stamp_of(path) is None:
             raise ValueError(
-                f"{output} holds {path.relative_to(outer)}, which torchimpute did not write; name "
+                f"{output} holds {path.relative_to(folder)}, which torchimpute did not write; name "
                 "a new or empty folder"
             )
 
@@ -62,9 +62,10 @@ def check_folder(source: ParquetData, output: str) -> None:
 def fill_alone(source: ParquetData, filler: BatchFiller, flags: Namespace) -> None:
     """The whole folder appears at once, in place of an earlier output."""
     stamp = _stamp(flags, [_digest(part.path) for part in source.parts], source.parts)
-    with new_folder(flags.output) as folder:
+    readers = readers_of(flags.output, flags.input, flags.reference)
+    with drafting(flags.output, readers) as folder:
         for part in source.parts:
-            _write(source, part, folder, filler, stamp)
+            _write(source, part, folder, filler, stamp, readers)
         (folder / DONE).touch()
 
 
@@ -75,7 +76,7 @@ def fill_on_ranks(
 
     `filler_for(model, rows)` is a context that gives a filler. Rank 0 returns what was done.
     """
-    folder = Path(flags.output)
+    folder, readers = Path(flags.output), readers_of(flags.output, flags.input, flags.reference)
     parts = source.parts if source.path.is_dir() else source.row_groups()
     with _group(flags) as (rank, size):
         files = [part.path for part in source.parts]
@@ -84,8 +85,9 @@ def fill_on_ranks(
 
         def prepare() -> tuple[Any, ...]:
             stamp = _stamp(flags, [digests[str(path)] for path in files], source.parts)
-            missing = _missing(source, parts, folder, stamp)
+            missing = _missing(parts, folder, stamp)
             model = model_for(source, flags)
+            _open_folder(folder, readers)
             state = {name: tensor.cpu() for name, tensor in saving.pack(model.fitted).items()}
             return stamp, missing, state, model[1:]
 
@@ -102,7 +104,7 @@ def fill_on_ranks(
         def work() -> tuple[Tally, dict[str, set[str]]]:
             with filler_for(model, sum(part.rows for part in own)) as filler:
                 for part in own:
-                    _write(source, part, folder, filler, stamp)
+                    _write(source, part, folder, filler, stamp, readers)
             return filler.tally, source.marked
 
         models: list[Model] = []  # `_together` would send a result to every rank
@@ -146,24 +148,31 @@ def _together(step: Callable[[], Any]) -> list[Any]:
     return [result for result, _ in outcomes]
 
 
-def _missing(source: ParquetData, parts: list[Part], folder: Path, stamp: str) -> list[Part]:
+def _missing(parts: list[Part], folder: Path, stamp: str) -> list[Part]:
     """The parts that an earlier run of the same job did not finish."""
-    check_folder(source, str(folder))
+    check_folder(str(folder))
     names, done = {part.name for part in parts}, set()
     for path in _files(folder):
         name = str(path.relative_to(folder))
-        if path.match(DRAFTS):
-            path.unlink()
-        elif name != DONE:
+        if name != DONE:
             if name not in names or stamp_of(path) != _own(stamp, name):
                 raise ValueError(
                     f"{path} was made from another input, model or options; name a new output "
                     "folder, or remove this one"
                 )
             done.add(name)
-    (folder / DONE).unlink(missing_ok=True)
-    folder.mkdir(exist_ok=True)
     return [part for part in parts if part.name not in done]
+
+
+def _open_folder(folder: Path, readers: Readers) -> None:
+    """Make the output folder, or clear it of what marks an earlier run as finished or killed."""
+    if not folder.exists():
+        with drafting(folder, readers) as draft:
+            draft.mkdir()
+    readers.restrict(folder)
+    (folder / DONE).unlink(missing_ok=True)
+    for draft in list(folder.rglob(f"{DRAFT_PREFIX}*")):
+        shutil.rmtree(draft)
 
 
 def _deal(parts: list[Part], size: int) -> list[list[Part]]:
@@ -177,10 +186,12 @@ def _deal(parts: list[Part], size: int) -> list[list[Part]]:
     return hands
 
 
-def _write(source: ParquetData, part: Part, folder: Path, filler: BatchFiller, stamp: str) -> None:
+def _write(
+    source: ParquetData, part: Part, folder: Path, filler: BatchFiller, stamp: str, readers: Readers
+) -> None:
     path = folder / part.name
     path.parent.mkdir(parents=True, exist_ok=True)
-    with new_file(path) as file:
+    with replacing(path, readers) as file:
         source.rewrite_part(part, file, filler, _own(stamp, part.name))
 
 
@@ -207,6 +218,8 @@ def _digest(path: Path) -> str:
 
 
 def _files(folder: Path) -> list[Path]:
+    """Without litter, or the drafts of a run that was killed."""
+    files = (path for path in folder.rglob("*") if not path.is_dir())
     return sorted(
-        path for path in folder.rglob("*") if not (path.is_dir() or any(map(path.match, LITTER)))
+        path for path in files if not any(map(path.match, (*LITTER, f"{DRAFT_PREFIX}*/*")))
     )

@@ -30,6 +30,7 @@ class Source(ABC):
     magic = rb"(?!)"  # a pattern for how such a file begins
     names: list[str]
     named = True  # False where the names are only positions
+    in_place = False  # whether the output replaces this file, so that nothing may be lost
     rows = 0  # known after `survey` or `match`
     censored: Mapping[str, str] = {}  # by column, the side on which a cell such as <0.3 is a gap
     nominal: Collection[str] = ()  # numeric columns that the file declares to be categories,
