@@ -3,10 +3,14 @@
 import re
 import zipfile
 
+import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
 from openpyxl.chart import BarChart, Reference
+from openpyxl.workbook.defined_name import DefinedName
+from openpyxl.worksheet.formula import ArrayFormula
+from openpyxl.worksheet.table import Table
 
 
 def parts(path):
@@ -59,14 +63,16 @@ WRITERS = {
 def test_only_the_filled_cells_change(shell, book, writer):
     edit_sheet(writer)
     said = shell("fill", "in.xlsx", "-o", "out.xlsx", *FLAGS).err
-    assert "Filled 3 cells" in said and "1 cell with a formula" in said and "footer" in said
+    assert "Filled 3 cells" in said and "2 cells with a formula" in said and "footer" in said
     before, after = parts("in.xlsx"), parts("out.xlsx")
-    assert [name for name in before if before[name] != after[name]] == ["xl/worksheets/sheet2.xml"]
+    changed = {name for name in before if before[name] != after[name]}
+    assert changed <= {"xl/worksheets/sheet2.xml", "xl/workbook.xml"}
     for results in (False, True):
         old, new = (
             openpyxl.load_workbook(n, data_only=results)["Data"] for n in ("in.xlsx", "out.xlsx")
         )
         old["B6"], old["A7"], old["C8"] = 0.75, "=low", True
+        old["D6"] = None if results else old["D6"].value  # the one formula that uses a fill
         assert list(new.values) == list(old.values)
     assert (new["A7"].data_type, new["C8"].data_type, new["B6"].number_format) == ("s", "b", "0%")
 
@@ -122,3 +128,123 @@ def test_a_last_row_of_sums_needs_no_label(shell):
     assert "footer from line 8" in shell("fill", "in.xlsx", "-o", "out.xlsx").err
     rows = list(openpyxl.load_workbook("out.xlsx").active.values)
     assert rows[-2:] == [(1, 2), ("=SUM(A2:A7)", None)]
+
+
+def with_results(book, result):
+    """Save the workbook with a stored result in each formula, as Excel would."""
+    book.save("in.xlsx")
+    empty = r'(<c r="([A-Z]+\d+)"[^>]*><f[^>]*>[^<]*</f>)<v ?(/>|></v>)'
+    for number in range(1, len(book.worksheets) + 1):
+        edit_sheet(
+            lambda xml: re.sub(empty, lambda cell: f"{cell[1]}<v>{result(cell[2])}</v>", xml),
+            f"xl/worksheets/sheet{number}.xml",
+        )
+
+
+def test_a_formula_over_a_gap_is_no_evidence_and_is_never_written_stale(shell):
+    rng = np.random.default_rng(0)
+    x = (50 + 10 * rng.normal(size=(100, 1)) + rng.normal(size=(100, 3))).round(1)
+    gappy = rng.random(100) < 0.3
+    x[gappy, rng.integers(3, size=gappy.sum())] = np.nan
+    frame = pd.DataFrame(x, columns=list("abc"))
+    book = openpyxl.Workbook()
+    book.active.append([*"abc", "total"])
+    for line, row in enumerate(x.tolist(), 2):
+        book.active.append([*(None if v != v else v for v in row), f"=SUM(A{line}:C{line})"])
+    with_results(book, lambda cell: round(np.nansum(x[int(cell[1:]) - 2]), 1))
+    frame.assign(total=x.sum(1).round(1)).to_csv("same.csv", index=False)
+    shell("fill", "same.csv", "-o", "expected.csv", "--only=a,b,c")
+    expected = pd.read_csv("expected.csv")
+    assert expected["total"].isna().tolist() == gappy.tolist()
+    for suffix, read in {"csv": pd.read_csv, "dta": pd.read_stata, "xlsx": pd.read_excel}.items():
+        said = shell("fill", "in.xlsx", "-o", f"out.{suffix}").err
+        pd.testing.assert_frame_equal(read(f"out.{suffix}"), expected)
+        assert ("left empty, in column 'total'" in said) == (suffix != "xlsx")
+    assert list(pd.read_excel("out.xlsx", engine_kwargs={"data_only": False})["total"]) == [
+        f"=SUM(A{line}:C{line})" for line in range(2, 102)
+    ]
+    shell("fill", "in.xlsx", "-o", "draws.xlsx", "--draws=2")
+    assert pd.read_excel("draws.xlsx")["total"].isna().tolist() == gappy.tolist() * 2
+
+
+USES_THE_FILL = {  # which is in Data!B4
+    "=Data!B4": True,
+    "=Data!B3+Data!A4": False,
+    "=SUM(Data!$B:$B)": True,
+    "=SUM(Data!2:3)": False,
+    '="Data!B4"': False,
+    "=A7*2": True,  # through the formula below
+    "=A1+1": True,
+    "=A2+1": False,
+    "=SUM(second)": True,
+    "=SUM(first)*tax": False,
+    "=SUM(Grid[b])": True,
+    "=SUM(Grid[a])": False,
+    '=INDIRECT("Data!B"&4)': True,
+    "=SUM('Data:It''s'!B4)": True,
+    "='It''s'!A2+[1]Data!B4": False,
+}
+
+
+@pytest.mark.parametrize("setting", ['<calcPr fullCalcOnLoad="0"/>', "<calcPr/>", ""])
+def test_no_sheet_keeps_an_outdated_result(shell, setting):
+    book = openpyxl.Workbook()
+    data, other = book.active, book.create_sheet("It's")
+    data.title = "Data"
+    for row in [["a", "b"], [1, 2], [1, 2], [1, None], [1, 2]]:
+        data.append(row)
+    data.add_table(Table(displayName="Grid", ref="A1:B5"))
+    for name, text in {"first": "Data!$A$2:$A$5", "second": "Data!$B$2:$B$5", "tax": "2"}.items():
+        book.defined_names[name] = DefinedName(name, attr_text=text)
+    for formula in USES_THE_FILL:
+        other.append([formula])
+    other["C1"], other["C2"] = ArrayFormula("C1:C2", "=Data!B3:B4"), 7
+    with_results(book, lambda cell: 7)
+    edit_sheet(lambda xml: re.sub("<calcPr.*?/>", setting, xml), "xl/workbook.xml")
+    shell("fill", "in.xlsx", "-o", "out.xlsx", "--sheet=Data")
+    out = openpyxl.load_workbook("out.xlsx", data_only=True)["It's"]
+    assert [cell.value for cell in out["A"]] == [None if u else 7 for u in USES_THE_FILL.values()]
+    assert out["C1"].value is out["C2"].value is None
+    settings = parts("out.xlsx")["xl/workbook.xml"].decode()
+    assert settings.endswith('</definedNames><calcPr fullCalcOnLoad="1"/></workbook>')
+
+
+def test_formulas_that_use_no_gap_are_kept_and_rows_of_them_alone_are_not_filled(shell):
+    book = openpyxl.Workbook()
+    book.active.append(["a", "b", "remark", "twice", "joined"])
+    for line, row in enumerate([[1, 2, "ok"], [1, None, None], [None, 2, None], [None] * 3], 2):
+        book.active.append([*row, "=2*Grid[[#This Row],[a]]", f"=C{line}"])
+    book.active.add_table(Table(displayName="Grid", ref="A1:E5"))
+    with_results(book, lambda cell: 2)
+    shell("fill", "in.xlsx", "-o", "out.csv")
+    out = pd.read_csv("out.csv").drop(columns="remark").fillna(-1).to_dict("list")
+    assert (out["a"], out["twice"], out["joined"]) == ([1, 1, 1, -1], [2, 2, -1, -1], [2] * 4)
+
+
+SPELLINGS = {"a\r\nb": "a_x000D_\nb", "_x0041_": "_x005F_x0041_", "\1 x005F_": "_x0001_ x005F_"}
+
+
+def test_escaped_text_is_written_as_excel_writes_it(shell):
+    pd.DataFrame({"k": [*SPELLINGS], "x": [1.0, 1.0, None]}).to_parquet("in.parquet")
+    shell("fill", "in.parquet", "-o", "out.xlsx")
+    sheet = parts("out.xlsx")["xl/worksheets/sheet1.xml"].decode()
+    assert re.findall("<t[^>]*>([^<]*)</t>", sheet)[2:] == [*SPELLINGS.values()]
+    shell("fill", "out.xlsx", "-o", "back.parquet")
+    assert pd.read_parquet("back.parquet")["k"].tolist() == [*SPELLINGS]
+
+
+def test_escaped_shared_text_is_read_and_filled_as_excel_means_it(shell):
+    spellings = SPELLINGS | {"A😀": "_x0041__xD83D__xDE00_"}
+    rows = pd.DataFrame({"k": [0, 1, 2, 3] * 3 + [None] * 4, "x": [0, 10, 20, 30] * 4})
+    rows.to_excel("in.xlsx", index=False)
+    edit_sheet(lambda xml: re.sub(r'("A\d+" t=)"n"', r'\1"s"', xml), "xl/worksheets/sheet1.xml")
+    kind = "application/vnd.openxmlformats-officedocument.spreadsheetml.sharedStrings+xml"
+    part = f'<Override PartName="/xl/sharedStrings.xml" ContentType="{kind}"/></Types>'
+    edit_sheet(lambda xml: xml.replace("</Types>", part), "[Content_Types].xml")
+    texts = "".join(f"<si><t>{text}</t></si>" for text in spellings.values())
+    with zipfile.ZipFile("in.xlsx", "a") as archive:
+        space = openpyxl.xml.constants.SHEET_MAIN_NS
+        archive.writestr("xl/sharedStrings.xml", f'<sst xmlns="{space}">{texts}</sst>')
+    shell("fill", "in.xlsx", "-o", "out.xlsx", "--method=knn", "--n-neighbors=3")
+    shell("fill", "out.xlsx", "-o", "out.parquet", "--columns=x")
+    assert pd.read_parquet("out.parquet")["k"].tolist() == [*spellings] * 4

@@ -10,52 +10,52 @@ import re
 import warnings
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any, BinaryIO
-from xml.sax.saxutils import escape
 
 import numpy as np
 import pyarrow as pa
 
 from ..._extras import require
+from ..._tables.columns import Column, listing
 from ..filling import BatchFiller
 from ..source import Source, decoding
+from . import sheet_xml
 from .delimited import Batch, TextFile
+from .formulas import Area, Cell, Formulas
 from .layout import HEAD, head_of
 from .packed import limit_swelling
 from .records import Record
+from .sheet_xml import FORMULA, LONGEST_TEXT, MOST_COLUMNS, MOST_ROWS
 from .values import simple_values
 
-MOST_ROWS, MOST_COLUMNS, LONGEST_TEXT = 2**20, 2**14, 32_767
+KIND = "an Excel workbook"
 MOST_CELLS = 50_000_000
-ROW = re.compile(r"<(?P<prefix>(?:\w+:)?)row\b(?P<head>[^>]*?)(?:/>|>(?P<cells>.*?)</\1row>)", re.S)
-CELL = re.compile(r"<((?:\w+:)?)c\b(?P<head>[^>]*?)(?:/>|>.*?</\1c>)", re.S)
-FORMULA = re.compile(r"<(\w+:)?f\b")
 SUMMARY = re.compile(
     r">(?:SUM|AVERAGE|MEDIAN|SUBTOTAL)\((?:\d+,)?\$?([A-Z]+)[$\d]+:\$?\1\$?(\d+)\)<"
 )
 RANGE = re.compile(r'<(?:\w+:)?(mergeCell|f\b(?=[^>]*t="array"))[^>]*?\bref="(\w+:\w+)"')
-CONTROL = re.compile("[\0-\b\v\f\x0e-\x1f]")
 
 
 class Workbook(TextFile):
     suffixes, magic = (".xlsx", ".xlsm"), rb"PK\x03\x04"
 
     def head(self) -> list[Record]:
-        openpyxl = require("openpyxl", "excel")
-        with decoding("an Excel workbook"), zipfile.ZipFile(self.path) as archive:
+        require("openpyxl", "excel")
+        with decoding(KIND), zipfile.ZipFile(self.path) as archive:
             size = sum(member.file_size for member in archive.infolist())
         limit_swelling(self.path.stat().st_size, size, "save the sheet as CSV")
-        with self.path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            with decoding("an Excel workbook"):  # whose warnings are about what saving would lose
-                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        with self._book(data_only=True) as book:
             sheet = self._choose(book.worksheets)
-            with decoding("an Excel workbook"), zipfile.ZipFile(file) as archive:
-                sheet.reset_dimensions()
-                self._rows, self._member = list(sheet.values), sheet._worksheet_path
-                self._xml = archive.read(self._member).decode()
-        self.decimal, self._fixed = self.flags.decimal or ".", set(self._formulas())
+            self._title, self._members = sheet.title, {s.title: s._worksheet_path for s in book}
+            with decoding(KIND):
+                self._rows = _rows_of(sheet)
+                self._xml = book._archive.read(sheet._worksheet_path).decode()
+        self.decimal, self._fixed = self.flags.decimal or ".", set(self._formula_cells())
+        self._unknown = set[tuple[int, int]]()  # the formulas that depend on a gap
         rows = enumerate(self._rows, 1)
         taken = [(i, j) for i, row in rows for j, cell in enumerate(row) if cell is not None]
         height = max((line for line, _ in taken), default=0)  # empty rows may have a style
@@ -73,14 +73,38 @@ class Workbook(TextFile):
             cells = [*map(self._text, row), *[""] * self._width][: self._width]
             yield Record(line, "", [] if hidden else cells)
 
+    def survey(self, names: list[str], categorical: Collection[str]) -> dict[str, str]:
+        alone = super().survey(names, categorical)
+        self._find_unknown([name for name in names if name not in alone])
+        return alone
+
+    def match(self, columns: list[Column]) -> list[Column]:
+        columns = super().match(columns)
+        self._find_unknown([str(column.name) for column in columns])
+        return columns
+
     def kept(self, batch: Batch, names: list[str]) -> np.ndarray | None:
-        places = [self.positions[name] for name in names]
-        return np.array([[(row.line, j) in self._fixed for j in places] for row in batch.data])
+        """Formulas and merged cells, and rows that hold nothing else."""
+        fixed = np.array(
+            [[(r.line, j) in self._fixed for j in range(len(r.cells))] for r in batch.data]
+        )
+        entered = np.array([list(map(bool, row.cells)) for row in batch.data]) & ~fixed
+        return fixed[:, [self.positions[name] for name in names]] | ~entered.any(1, keepdims=True)
+
+    def filled(self, filler: BatchFiller) -> Iterator[pa.Table]:
+        places = {j for _, j in self._unknown}
+        if names := [name for name, j in self.positions.items() if j in places]:
+            self.notes.append(
+                f"Formulas that depend on a gap are left empty, in {listing(names)}; to have them "
+                "calculated, write a workbook and open it in Excel."
+            )
+        return super().filled(filler)
 
     def stored(self, names: list[str]) -> dict[str, pa.Array]:
         lines, found = [record.line for batch in self.batches() for record in batch.data], {}
         for name in names:
-            values = [self._value(line, self.positions[name]) for line in lines]
+            j = self.positions[name]
+            values = [None if (i, j) in self._unknown else self._value(i, j) for i in lines]
             kinds = set(map(type, values)) - {type(None)}
             if len(kinds) == 1 or kinds == {int, float}:
                 found[name] = pa.array(values, pa.float64() if float in kinds else None)
@@ -106,17 +130,7 @@ class Workbook(TextFile):
             for j, column in enumerate(added.values(), width):
                 for record, value in zip(batch.data, column.tolist(), strict=True):
                     edits[record.line][j] = value
-        if FORMULA.search(self._xml):
-            self.notes.append("Formulas are never filled, and Excel updates them on opening.")
-        with zipfile.ZipFile(self.path) as old, zipfile.ZipFile(file, "w") as copy:
-            for member in old.infolist():
-                with decoding("an Excel workbook"):
-                    data = old.read(member)
-                if member.filename == self._member:
-                    data = self._edited(edits, width + len(filler.added)).encode()
-                elif member.filename.endswith("workbook.xml") and b"fullCalcOnLoad" not in data:
-                    data = re.sub(rb"(<(\w+:)?calcPr)\b", rb'\1 fullCalcOnLoad="1"', data)
-                copy.writestr(member, data)
+        self._copy(file, edits, wider=bool(filler.added))
 
     @staticmethod
     def write(tables: Iterator[pa.Table], file: BinaryIO, suffix: str, origin: Source) -> None:
@@ -127,14 +141,16 @@ class Workbook(TextFile):
             raise ValueError("a new workbook has no macros; name it .xlsx")
         columns = [simple_values(name, table[name]) for name in table.column_names]
         for text in (v for v in chain(table.column_names, *columns) if isinstance(v, str)):
-            if len(text) > LONGEST_TEXT or CONTROL.search(text):
-                raise ValueError(f"a cell cannot hold the text {text[:40]!r}; use CSV or Parquet")
+            if len(sheet_xml.escaped(text)) > LONGEST_TEXT:
+                raise ValueError(f"a cell cannot hold all of {text[:40]!r}...; use CSV or Parquet")
         book = openpyxl.Workbook(write_only=True)
         sheet = book.create_sheet()
 
         def cell(value: Any) -> Any:
             if isinstance(value, datetime.date) and value.year < 1900:  # before Excel's calendar
                 value = str(value)
+            if isinstance(value, str):
+                value = sheet_xml.escaped(value)
             exact = type(value) is float  # openpyxl would keep 16 of its 17 digits
             made = openpyxl.cell.WriteOnlyCell(sheet, repr(value) if exact else value)
             if isinstance(made.value, str):  # so that =1+1 is no formula
@@ -144,6 +160,63 @@ class Workbook(TextFile):
         for row in chain([table.column_names] * origin.named, zip(*columns, strict=True)):
             sheet.append(list(map(cell, row)))
         book.save(file)
+
+    @contextmanager
+    def _book(self, data_only: bool) -> Iterator[Any]:
+        """Opened for the results of its formulas, or else for the formulas."""
+        openpyxl = require("openpyxl", "excel")
+        # openpyxl warns of what it would lose in saving.
+        with self.path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            with decoding(KIND):
+                book = openpyxl.load_workbook(file, read_only=True, data_only=data_only)
+            yield book
+
+    @cached_property
+    def _formulas(self) -> Formulas | None:
+        with self._book(data_only=False) as book, decoding(KIND):
+            read = book._archive.read
+            sheets = [s for s in book if FORMULA.search(read(s._worksheet_path).decode())]
+            return Formulas(book, sheets) if sheets else None
+
+    def _depending_on(self, places: Iterable[tuple[int, int]]) -> set[Cell]:
+        cells = (Cell(self._title, *place) for place in places)
+        return self._formulas.depending_on(cells) if self._formulas else set()
+
+    def _find_unknown(self, names: list[str]) -> None:
+        """A formula took each gap for 0, so its result is no evidence, and a fill outdates it."""
+        gaps = set[tuple[int, int]]()
+        for batch in self.batches() if self._fixed else ():
+            for name, cells in self._read(batch, names).items():
+                rows = np.flatnonzero(cells.text.is_null())
+                gaps.update((batch.data[row].line, self.positions[name]) for row in rows)
+        found = self._depending_on(gaps - self._fixed) if gaps else ()
+        self._unknown = {(line, j) for sheet, line, j in found if sheet == self._title}
+
+    def _cells(self, batch: Batch, name: str) -> list[str]:
+        j = self.positions[name]
+        return ["" if (row.line, j) in self._unknown else row.cells[j] for row in batch.data]
+
+    def _copy(self, file: BinaryIO, edits: dict[int, dict[int, Any]], wider: bool) -> None:
+        """The workbook with these `edits`, by line and column, and with no outdated result."""
+        outdated = defaultdict[str, defaultdict[int, set[int]]](lambda: defaultdict(set))
+        for cell in self._depending_on((line, j) for line in edits for j in edits[line]):
+            outdated[self._members[cell.sheet]][cell.line].add(cell.column)
+        if outdated:
+            self.notes.append("Formulas that use a fill have no result until Excel opens the file.")
+        with zipfile.ZipFile(self.path) as old, zipfile.ZipFile(file, "w") as copy:
+            for member in old.infolist():
+                with decoding(KIND):
+                    name, data = member.filename, old.read(member)
+                if name == self._members[self._title]:
+                    xml = sheet_xml.edited(self._xml, edits, outdated[name], self.layout.header)
+                    data = (
+                        re.sub(r"<(\w+:)?dimension [^>]*/>", "", xml) if wider else xml
+                    ).encode()
+                elif name in outdated:
+                    data = sheet_xml.edited(data.decode(), {}, outdated[name], None).encode()
+                elif name.endswith("workbook.xml") and self._formulas:
+                    data = sheet_xml.recalculating(data.decode()).encode()
+                copy.writestr(member, data)
 
     def _choose(self, sheets: list[Any]) -> Any:
         titles, wanted = [sheet.title for sheet in sheets], self.flags.sheet
@@ -167,15 +240,15 @@ class Workbook(TextFile):
         values = (self._value(i + 1, self.positions[name]) for i in range(len(self._rows)))
         return {self._text(value).strip(): value for value in values}
 
-    def _formulas(self) -> Iterator[tuple[int, int]]:
-        for line, row in _numbered(ROW, self._xml, 1):
+    def _formula_cells(self) -> Iterator[tuple[int, int]]:
+        for line, row in sheet_xml.rows(self._xml):
             if FORMULA.search(row[0]):
-                cells = _numbered(CELL, row["cells"], 0)
-                yield from ((line, j) for j, cell in cells if FORMULA.search(cell[0]))
+                cells = sheet_xml.cells(row).items()
+                yield from ((line, j) for j, cell in cells if FORMULA.search(cell))
 
     def _totals(self) -> Iterator[int]:
         """The lines that sum up a column above them, and hold no number of their own."""
-        for line, row in _numbered(ROW, self._xml, 1) if self._fixed else ():
+        for line, row in sheet_xml.rows(self._xml) if self._fixed else ():
             if any(int(last) < line for _, last in SUMMARY.findall(row[0])):
                 cells = enumerate(self._rows[line - 1] if line <= len(self._rows) else ())
                 if all((line, j) in self._fixed for j, cell in cells if type(cell) in (int, float)):
@@ -184,61 +257,32 @@ class Workbook(TextFile):
     def _read_ranges(self) -> None:
         """Merged cells and the spill of an array formula are fixed. A merged value runs down."""
         for tag, ref in RANGE.findall(self._xml):
-            left, top, right, bottom = require("openpyxl.utils", "excel").range_boundaries(ref)
-            for line in range(top, min(bottom, len(self._rows)) + 1):
-                self._fixed.update((line, j) for j in range(left - 1, min(right, self._width)))
-                if tag == "mergeCell" and line > top and left <= self._width:
-                    row = [*self._rows[line - 1], *[None] * left][: self._width]
-                    row[left - 1] = self._value(top, left - 1)
+            _, lines, columns = Area.at(self._title, ref)
+            top, left = lines.start, columns.start
+            for line in range(top, min(lines.stop, len(self._rows) + 1)):
+                self._fixed.update((line, j) for j in range(left, min(columns.stop, self._width)))
+                if tag == "mergeCell" and line > top and left < self._width:
+                    row = [*self._rows[line - 1], *[None] * self._width][: self._width]
+                    row[left] = self._value(top, left)
                     self._rows[line - 1] = tuple(row)
 
-    def _edited(self, edits: dict[int, dict[int, Any]], width: int) -> str:
-        letter, pieces, copied = require("openpyxl.utils", "excel").get_column_letter, [], 0
-        styles: dict[int, str] = {}  # a new cell looks like the last one above it
-        for line, row in _numbered(ROW, self._xml, 1):
-            cells = {j: cell[0] for j, cell in _numbered(CELL, row["cells"] or "", 0)}
-            for j, cell in cells.items() if line != self.layout.header else ():
-                styles[j] = "".join(re.findall(r' s="\d+"', cell.partition(">")[0]))
-            for j, value in edits.get(line, {}).items():
-                head = f'r="{letter(j + 1)}{line}"{styles.get(j, "")}'
-                cells[j] = (
-                    _cell(head, value)
-                    .replace("<@", f"<{row['prefix']}")
-                    .replace("</@", f"</{row['prefix']}")
-                )
-            if line in edits:
-                tag, head = row["prefix"] + "row", re.sub(r' spans="[^"]*"', "", row["head"])
-                body = "".join(cells[j] for j in sorted(cells))
-                pieces += [self._xml[copied : row.start()], f"<{tag}{head}>{body}</{tag}>"]
-                copied = row.end()
-        xml = "".join([*pieces, self._xml[copied:]])
-        return re.sub(r"<(\w+:)?dimension [^>]*/>", "", xml) if width > self._width else xml
+
+def _rows_of(sheet: Any) -> list[tuple[Any, ...]]:
+    """The values, with their text as Excel shows it."""
+    openpyxl, archive = require("openpyxl", "excel"), sheet.parent._archive
+    # openpyxl drops the escape of a literal _x0041_ from shared text, so that is read again.
+    for name in (name for name in archive.namelist() if name.lower().endswith("sharedstrings.xml")):
+        texts = openpyxl.xml.functions.fromstring(archive.read(name)).iterfind("{*}si")
+        sheet._shared_strings = [openpyxl.cell.text.Text.from_tree(t).content for t in texts]
+    sheet.reset_dimensions()
+    return [
+        tuple(sheet_xml.unescaped(v) if isinstance(v, str) and "_x" in v else v for v in row)
+        for row in sheet.values
+    ]
 
 
 def _has_table(sheet: Any) -> bool:
     """Unlike a cover sheet, it has a few rows with several cells."""
-    with decoding("an Excel workbook"):
+    with decoding(KIND):
         sheet.reset_dimensions()  # some programs state them wrongly
         return sum(len(row) - row.count(None) > 1 for row in islice(sheet.values, HEAD)) > 2
-
-
-def _numbered(
-    pattern: re.Pattern[str], xml: str, first: int
-) -> Iterator[tuple[int, re.Match[str]]]:
-    """Rows from 1 or cells from 0. One that does not state its place follows the one before."""
-    number, index = first - 1, require("openpyxl.utils", "excel").column_index_from_string
-    for found in pattern.finditer(xml):
-        place = re.search(r"""\br=["']([A-Z]+|\d+)""", found["head"])
-        number = number + 1 if not place else int(place[1]) if first else index(place[1]) - 1
-        yield number, found
-
-
-def _cell(head: str, value: Any) -> str:
-    """A cell's XML, with @ for the prefix of its namespace."""
-    if isinstance(value, bool):
-        return f'<@c {head} t="b"><@v>{value:d}</@v></@c>'
-    if isinstance(value, int | float):
-        spelt = f"<@v>{repr(value).removesuffix('.0')}</@v>" * math.isfinite(value)
-        return f"<@c {head}>{spelt}</@c>"
-    text = f'<@t xml:space="preserve">{escape(str(value))}</@t>'
-    return f'<@c {head} t="inlineStr"><@is>{text}</@is></@c>'
