@@ -1,6 +1,7 @@
 """From a pandas, Polars or Arrow frame to a table of floats, and back. Narwhals does the rest."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from .._core.temporal.clock import Keys
 from .arrays import Rows
-from .columns import Column, Label, floats, is_number, label, listing, used
+from .columns import Column, Label, by_reason, floats, is_number, label, listing, used
 from .series import factorize, fill_series, like, narwhals
 
 FRAMES = ("pandas.DataFrame", "polars.DataFrame", "pyarrow.Table", "pyarrow.RecordBatch")
@@ -63,7 +64,7 @@ class Frame(NamedTuple):
     def names(self) -> list[Label]:
         return [column.name for column in self.columns]
 
-    def filled(self, values: Tensor, indicator: bool = False) -> Any:
+    def filled(self, values: Tensor, indicator: bool = False, warn: bool = True) -> Any:
         """The frame with `values` at its gaps. No other cell passes through a float."""
         missing, written = self.x.isnan().numpy().T, self.written(values).numpy().T
         changed = [
@@ -73,6 +74,8 @@ class Frame(NamedTuple):
             )
             if gaps.any()
         ]
+        if warn:
+            _warn_of_wider_types(self.series, changed)
         if indicator:
             marks = dict(zip(map(indicator_name, self.names), missing, strict=True))
             if taken := [name for name in self.source.columns if name in marks]:
@@ -96,6 +99,17 @@ class Frame(NamedTuple):
 
     def draws(self, values: Tensor) -> Any:
         return [self.filled(draw) for draw in values]
+
+
+def _warn_of_wider_types(before: list[Any], after: list[Any]) -> None:
+    old = {one.name: one.dtype for one in before if one.dtype.is_numeric()}
+    wider = {
+        one.name: f"{old[one.name]} to {one.dtype}"
+        for one in after
+        if one.name in old and one.dtype.is_numeric() and one.dtype != old[one.name]
+    }
+    if wider:
+        warnings.warn(f"Widened to hold the fills: {', '.join(by_reason(wider))}.", stacklevel=2)
 
 
 def indicator_name(name: Label) -> str:

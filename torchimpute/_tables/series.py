@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from .._extras import require
-from .columns import Column, Label, label
-
-OVERSHOOT = 0.05  # of a type's largest value; a fit to values that reach its end may pass it
+from . import widening
+from .columns import Column, Label, floats, label
 
 
 def narwhals() -> ModuleType:
@@ -43,7 +42,7 @@ def decoded(series: Any) -> Any:
 
 
 def fill_series(series: Any, column: Column, rows: np.ndarray, fills: np.ndarray) -> Any:
-    """`series` with `fills` at `rows`, in its own dtype if that can hold them."""
+    """`series` with `fills` at `rows`, in its own dtype if that can hold them, else in a wider."""
     nw, dtype = narwhals(), series.dtype
     if column.categories:
         values = np.array(column.categories, object)[fills.astype(int)].tolist()
@@ -59,7 +58,7 @@ def fill_series(series: Any, column: Column, rows: np.ndarray, fills: np.ndarray
         known = series.drop_nulls().to_list()
         if all(isinstance(value, Decimal) and value.is_finite() for value in known):
             dtype = nw.Decimal(scale=max(0, *(-value.as_tuple().exponent for value in known)))
-    return _scatter(series, rows, like(series, _representable(fills, dtype, column.name)))
+    return _fill_numbers(series, dtype, rows, fills)
 
 
 def _scatter(series: Any, rows: np.ndarray, values: Any) -> Any:
@@ -90,39 +89,41 @@ def _fill_categorical(series: Any, rows: np.ndarray, values: list[Label]) -> Any
         native = pa.chunked_array([arrow.scatter(native, rows, pa.array(values))])
     else:  # a pandas column that Arrow holds
         filled = arrow.scatter(pa.array(native), rows, pa.array(values))
-        native = type(native)(filled, native.index, native.dtype)
+        native = type(native)(filled, native.index, type(native.dtype)(filled.type))
     return nw.from_native(native, series_only=True).alias(series.name)
 
 
-def _representable(fills: np.ndarray, dtype: Any, column: Label) -> Any:
-    """The nearest values that a column of `dtype` can hold."""
-    name = type(dtype).__name__.lower().replace("128", "64")
+def _fill_numbers(series: Any, dtype: Any, rows: np.ndarray, fills: np.ndarray) -> Any:
+    """Fills are rounded to what `dtype` can hold, and never cut: the series widens instead."""
+    nw, name = narwhals(), type(dtype).__name__.lower()
     if dtype.is_boolean():
-        return fills > 0.5
-    if dtype.is_integer():
-        ends = np.iinfo(name)
-        high = np.floor(np.nextafter(ends.max + 1.0, 0))
-        return within_type(fills.round(), ends.min, high, column).astype(name)
-    if dtype.is_float():
-        high = float(np.finfo(name).max)
-        return within_type(fills, -high, high, column).astype(name)
+        return _scatter(series, rows, like(series, fills > 0.5))
     if dtype.is_decimal():
-        return [Decimal(f"{fill:.{dtype.scale}f}") for fill in fills]
-    return fills
+        values, digits = widening.decimals(fills, dtype.scale)
+        if digits > dtype.precision:
+            series = series.cast(nw.Decimal(digits, dtype.scale))
+        return _scatter(series, rows, like(series, values))
+    fills = fills.round() if dtype.is_integer() else fills
+    if not dtype.is_numeric() or name.endswith("128"):  # types that NumPy lacks
+        return _scatter(series, rows, like(series, fills))
+    if widening.holds(own := np.dtype(name), fills):
+        return _scatter(series, rows, like(series, widening.convert(fills, own)))
+    wide = like(series, widening.convert(fills, widening.wider(own, fills, floats(series))))
+    return _scatter(series.cast(wide.dtype), rows, wide)
+
+
+def like(series: Any, values: Any) -> Any:
+    """A new series of the same name and library."""
+    return narwhals().new_series(series.name, values, backend=series.implementation)
 
 
 def within_type(fills: np.ndarray, low: float, high: float, column: Label) -> np.ndarray:
     """`fills` cut to the range of their column's type, which a reference may well exceed."""
     held = fills.clip(low, high)
-    if (np.abs(fills - held)[held != 0] > OVERSHOOT * high).any():  # counts rightly stop at 0
+    if (np.abs(fills - held)[held != 0] > 0.05 * high).any():  # counts rightly stop at 0
         warnings.warn(
             f"Fills in column {column!r} were cut to what its type holds; give it a wider type, "
             "and fill again.",
             stacklevel=2,
         )
     return held
-
-
-def like(series: Any, values: Any) -> Any:
-    """A new series of the same name and library."""
-    return narwhals().new_series(series.name, values, backend=series.implementation)

@@ -71,7 +71,7 @@ class BatchFiller:
         values, std, fallback = found
         gaps = rows.x.isnan().numpy() & self._written
         wanted = gaps if kept is None else gaps & ~kept
-        missing, filled = rows.written(values).numpy() & wanted, rows.filled(values)
+        missing, filled = rows.written(values).numpy() & wanted, rows.filled(values, warn=False)
         places = zip(self.names, map(np.flatnonzero, missing.T), strict=True)
         changes = [(n, at, filled[n].take(at).combine_chunks()) for n, at in places if len(at)]
         fallbacks = int((fallback.numpy() & missing.any(1)).sum())
