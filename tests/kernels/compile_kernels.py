@@ -36,6 +36,7 @@ def report(kernel, job):
         "capability": kernel.metadata.target.arch,
         "job": job,
         "kernel": kernel.name,
+        "hash": kernel.hash,
         "warps": kernel.metadata.num_warps,
         "registers": int(registers),
         "spilled": int(stack),

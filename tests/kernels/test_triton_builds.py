@@ -21,7 +21,7 @@ LEAST_SHARED = 99 * 1024  # for one program on sm_86, sm_89 and sm_120; the othe
 
 # Width, K, gaps and method: the benchmark's job, and the largest tiles of each kernel.
 JOBS = ["32,64,14,auto", "63,64,32,auto", "127,32,32,rlls"]
-MORE = ["31,64,31,auto", "7,255,7,auto"]
+MORE = ["32,24,31,auto", "31,64,31,auto", "7,255,7,auto"]
 CARDS = {"80": JOBS, "90": JOBS + MORE, "86,89,100,120": JOBS[:1]}
 
 
@@ -55,3 +55,10 @@ def test_the_kernels_compile(cards, jobs):
         assert each["registers"] * 32 * each["warps"] <= 2**16, each
         assert each["tensor_cores"] or each["kernel"] != "_scan", each
         assert each["spilled"] == 0 or each["capability"] != 90, each
+
+
+def test_tables_of_similar_width_share_their_compiled_kernels():
+    jobs = "31,64,31,auto", "19,64,17,auto"
+    output = python(HERE / "compile_kernels.py", "90", *jobs, interpret=False)
+    built = [json.loads(line) for line in output.splitlines()]
+    assert len(built) == 2 * len(KERNELS) and len({each["hash"] for each in built}) == len(KERNELS)

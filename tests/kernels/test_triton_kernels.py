@@ -4,15 +4,16 @@ Triton chooses its interpreter when it is imported, so test_triton_builds.py run
 in a process of its own.
 """
 
+import copy
 import os
 
 import numpy as np
 import oracle
 import pytest
 import torch
-from generators import curved
+from generators import curved, with_gaps
 
-from torchimpute import Imputer, impute
+from torchimpute import Imputer, _kernels, impute
 from torchimpute._core.estimators import gaussian
 from torchimpute._core.estimators.local_ridge import LocalRidge
 from torchimpute._core.linalg import ridge
@@ -211,13 +212,16 @@ ALL = "search", "solve", "estimate", "condition"
         (150, 18, 0.2, {}, ALL),
         (41, 4, 0.3, {}, ALL),  # the donors run out
         (131, 5, 0, {"n_neighbors": 17, "alpha": (0.1, 3.0)}, ALL),
-        (11, 14, 0.1, {}, ("search", "solve")),  # the dual, and no Gaussian
+        (100, 32, 0.2, {"n_neighbors": 24}, ALL),  # fewer neighbours than features, as in `fit`
+        (60, 5, 0.2, {"n_neighbors": 2}, ALL),
+        (11, 14, 0.1, {}, ("search", "solve", "estimate")),  # and no Gaussian
+        (60, 9, 0.1, {"n_neighbors": 6, "alpha": (0.1, 3.0)}, ("search", "solve")),  # the dual
     ],
 )
 @pytest.mark.usefixtures("without_column_neighbors")
 def test_default_method_against_the_oracle(without, count, columns, share, options, gone):
     reference = curved(2, count, columns, share)
-    x = np.vstack([curved(1, 6, columns, 0.3), reference[:5]])
+    x = np.vstack([curved(1, 6, columns, 0.3), reference[:5], curved(3, 2, columns, 0.9)])
     learnt, expected, found = learnt_and_filled(x, reference, without, gone, **options)
     k = options.get("n_neighbors", 64)
     values, std, near = oracle.default(x, learnt, k, "alpha" not in options)
@@ -274,5 +278,22 @@ def test_gradients_are_those_of_torch(tmp_path):
     torch.testing.assert_close(*gradients)
 
 
-def test_the_first_use_comparison_passes():
-    assert cuda.check(DEVICE) == {}
+def degenerate_table():
+    """Copies, a constant column, an exact total, an empty row, and a tight cluster far out."""
+    x = curved(2, 70, 5, 0)
+    x[::3] = 9 + x[::3] / 1000
+    x[50:], x[:, 2], x[:, 4] = x[:20], 7, x[:, 0] + x[:, 1]
+    x[10] = np.nan
+    return with_gaps(x, 0.1)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "error:the Triton")
+@pytest.mark.parametrize("options", [{}, {"alpha": 1e-30}, {"method": "rlls"}], ids=str)
+def test_the_check_of_auto_passes_sound_kernels_on_a_degenerate_table(monkeypatch, options):
+    (x,) = put(degenerate_table())
+    imputer = Imputer(n_neighbors=9, backend="torch", **options).fit(x)
+    monkeypatch.setattr(cuda, "suits_triton", lambda device: True)
+    guarded = cuda._guarded.__wrapped__(DEVICE)
+    monkeypatch.setattr(_kernels, "choose", lambda *arguments: guarded)
+    assert copy.deepcopy(imputer)(x).isfinite().all()
+    assert guarded.kernels["solve"].checked

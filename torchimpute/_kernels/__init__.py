@@ -1,4 +1,4 @@
-"""Optional speed: twins of the plain torch functions."""
+"""Optional speed: kernels that replace the plain torch functions."""
 
 import torch
 

@@ -1,46 +1,25 @@
-"""When the Triton kernels run."""
+"""When the Triton kernels run, and how torch takes over from one that fails."""
 
-import dataclasses
 import functools
 import importlib.util
 import warnings
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core import seeded
 from .._core.backend import Backend
-from .._core.estimators.gaussian import condition
-from .._core.estimators.local_ridge import LocalRidge
-from .._core.linalg.ridge import solve
-from .._core.search.neighbors import Search
 from .._extras import require
-from .._model import fill, fit
-from .._model.methods import METHODS
-from .._model.model import Model
 from .._options import Options
 from .._runtime.devices import suits_triton
-
-Result = TypeVar("Result")
-
-# What each kernel is the twin of. One that calls another comes after it, as they are checked.
-PLAIN: dict[str, Callable[..., Any]] = {
-    "search": Search,
-    "condition": condition,
-    "solve": solve,
-    "local_ridge": LocalRidge.predict,
-}
+from .checks import PLAIN, compare, size_class
 
 
 def backend(options: Options, device: torch.device) -> Backend:
-    """The Triton kernels. Under "auto", only those that have proved themselves there."""
+    """The Triton kernels. Under "auto", each is checked against torch and can fall back on it."""
     if options.backend == "auto":
-        try:
-            return _proven(device)
-        except torch.OutOfMemoryError:  # says nothing of the kernels, so the next call asks again
-            return Backend()
+        return _guarded(device)
     triton = require("triton", "triton")
     if not triton.knobs.runtime.interpret and not suits_triton(device):
         raise RuntimeError(
@@ -61,114 +40,83 @@ def _kernels() -> Backend:
             "condition": gaussian.condition,
             "solve": ridge.solve,
             "local_ridge": local.predict,
+            "slopes": local.slopes,
         },
     )
 
 
 @functools.cache
-def _proven(device: torch.device) -> Backend:
-    """The kernels that fill a small table as torch does, each with torch to fall back on."""
+def _guarded(device: torch.device) -> Backend:
     if importlib.util.find_spec("triton") is None or not suits_triton(device):
         return Backend()
-    if failures := check(device):
-        _warn(f"failed their check on {device}", failures)
-    passed = {
-        name: _Stage(name, device).guard(_kernels().kernels[name])
-        for name in PLAIN
-        if name not in failures
-    }
-    return Backend("triton", passed) if passed else Backend()
+    try:
+        kernels = _kernels().kernels
+    except Exception as error:  # such as a Triton that is too old
+        _warn("the Triton kernels could not be imported", error)
+        return Backend()
+    reasons: set[str] = set()
+    guards = {name: _Guard(name, kernel, device, reasons) for name, kernel in kernels.items()}
+    return Backend("triton", {**guards, "search": guards["search"].prepare_search})
 
 
-@torch.no_grad()
-def check(device: torch.device) -> dict[str, str]:
-    """What went wrong with each kernel that failed, when it joined those that had passed."""
-    x, passed, failures = _awkward_table(device), Backend("triton"), {}
-    models = [(_quick_model(x, each), each) for each in (Options(method="rlls"), Options())]
+class _Guard:
+    """Runs a kernel until it raises or disagrees with torch, and the torch function after that."""
 
-    def explain(kernels: Backend) -> list[fill.Filled]:
-        return [fill.explain(x[:32], fill.Filler.prepare(*each, kernels)) for each in models]
+    def __init__(
+        self, name: str, kernel: Callable[..., Any], device: torch.device, reasons: set[str]
+    ) -> None:
+        self.name, self.kernel, self.device = name, kernel, device
+        self.reasons = reasons  # shared, so that a missing compiler warns once for all the kernels
+        self.checked: set[Hashable] = set()
+        self.failed = False
 
-    expected = explain(Backend())
-    for name in PLAIN:
-        try:
-            joined = passed._replace(kernels={**passed.kernels, name: _kernels().kernels[name]})
-            for ours, theirs in zip(explain(joined), expected, strict=True):
-                torch.testing.assert_close(ours.neighbors, theirs.neighbors)
-                torch.testing.assert_close(ours.values, theirs.values, rtol=1e-6, atol=1e-6)
-            passed = joined
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # a compiler, a driver or a wrong answer
-            failures[name] = _describe(error)
-    return failures
+    def __call__(self, *arguments: Any) -> Any:
+        def run() -> Any:
+            self._check(*arguments)
+            return self.kernel(*arguments)
 
+        return self._attempt(run, lambda: PLAIN[self.name](*arguments))
 
-class _Stage:
-    """A kernel that passed the check may still fail at another shape. Torch then takes over."""
+    def prepare_search(self, *donors: Any) -> Callable[..., Tensor]:
+        """A search can fail while it is prepared, and also when it is asked."""
+        plain = functools.cache(lambda: PLAIN[self.name](*donors))
+        prepared = self._attempt(lambda: self.kernel(*donors), plain)
 
-    def __init__(self, name: str, device: torch.device) -> None:
-        self.name, self.device, self.failed = name, device, False
+        def search(*rows: Any) -> Tensor:
+            def run() -> Tensor:
+                self._check(*donors, *rows)
+                return prepared(*rows)
 
-    def guard(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            return self._attempt(kernel, PLAIN[self.name], arguments)
+            return self._attempt(run, lambda: plain()(*rows))
 
-        def prepare(*donors: Any) -> Callable[..., Tensor]:
-            """A search can fail while it is prepared, and also when it is asked."""
-            search, spare = call(*donors), functools.cache(lambda: Search(*donors))
-            if isinstance(search, Search):
-                return search
-            return lambda *rows: self._attempt(search, lambda *rows: spare()(*rows), rows)
+        return search
 
-        return prepare if self.name == "search" else call
+    def _check(self, *arguments: Any) -> None:
+        if (sizes := size_class(arguments)) not in self.checked:
+            compare(self.name, self.kernel, *arguments)
+            self.checked.add(sizes)
 
-    def _attempt(
-        self,
-        kernel: Callable[..., Result],
-        plain: Callable[..., Result],
-        arguments: tuple[Any, ...],
-    ) -> Result:
+    def _attempt(self, kernel: Callable[[], Any], plain: Callable[[], Any]) -> Any:
         if self.failed:  # a compiler would take seconds to fail again
-            return plain(*arguments)
+            return plain()
         try:
-            return kernel(*arguments)
-        except torch.OutOfMemoryError:
+            return kernel()
+        except torch.OutOfMemoryError:  # says nothing about the kernel
             raise
-        except Exception as error:
-            failure = _describe(error)
-        result = plain(*arguments)  # if this raises too, the kernel was not to blame
+        except Exception as error:  # from the compiler, the driver or the check
+            failure = error
+        result = plain()  # if this raises too, the kernel was not to blame
         self.failed = True
-        _warn(f"could not run on {self.device}", {self.name: failure})
+        if repr(failure) not in self.reasons:
+            self.reasons.add(repr(failure))
+            _warn(f"the Triton kernel for {self.name} failed on {self.device}", failure)
         return result
 
 
-def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
-
-
-def _warn(what: str, failures: dict[str, str]) -> None:
-    reasons = "; ".join(dict.fromkeys(failures.values()))
+def _warn(what: str, error: Exception) -> None:
     warnings.warn(
-        f"the Triton kernels for {', '.join(failures)} {what} ({reasons}), so the slower torch "
-        'path does that work; backend="torch" leaves out Triton altogether',
+        f"{what} ({type(error).__name__}: {error}), so the slower torch path does that work; "
+        'backend="torch" leaves out Triton altogether',
         RuntimeWarning,
         stacklevel=3,
     )
-
-
-def _quick_model(x: Tensor, options: Options) -> Model:
-    """Fitted with few neighbours, and then given the usual number."""
-    model, _ = fit.fit(x, (), dataclasses.replace(options, n_neighbors=4), Backend(), std=False)
-    usual = METHODS[options.method].n_neighbors
-    return model.replace(reference=model.reference.replace(n_neighbors=usual))
-
-
-def _awkward_table(device: torch.device) -> Tensor:
-    """Gaps, copied rows, and a cluster too tight and too far out for the tensor cores to rank."""
-    draws = seeded.uniform(300, 2, 32, device=device)
-    x = (draws[:, 0, :6] @ (draws[:6, 0] - 0.5)).sin() + draws[:, 0] / 20
-    x[::3] = 9 + x[::3] / 1000
-    x[-32:] = x[:32]
-    x[:32].masked_fill_(draws[:32, 1] < 0.2, torch.nan)
-    return x

@@ -21,7 +21,7 @@ def condition(
     filled, gaps = z.clone(memory_format=torch.contiguous_format), padded(n_gaps)
     launch(
         _condition, rows, filled, observed.contiguous(), mean.contiguous(), precision.contiguous(),
-        rows, WIDTH=width, SIDE=padded(width), GAPS=gaps, num_warps=gaps // 8,
+        rows, width=width, SIDE=padded(width), GAPS=gaps, num_warps=gaps // 8,
     )  # fmt: skip
     return filled, z.new_empty(0)
 
@@ -29,17 +29,17 @@ def condition(
 @triton.jit(do_not_specialize=["rows"])
 def _condition(
     z: tl.tensor, observed: tl.tensor, mean: tl.tensor, precision: tl.tensor, rows: tl.tensor,
-    WIDTH: tl.constexpr, SIDE: tl.constexpr, GAPS: tl.constexpr, ROWS: tl.constexpr,
+    width: tl.tensor, SIDE: tl.constexpr, GAPS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, j, m = own_rows(rows, ROWS), tl.arange(0, SIDE)[None, :], tl.arange(0, GAPS)[None, :]
-    seen = tl.load(observed + row * WIDTH + j, j < WIDTH, 1) != 0
-    gap, used = list_gaps(seen, GAPS), seen & (j < WIDTH)
-    real = gap < WIDTH
-    centred = tl.load(z + row * WIDTH + j, used, 0.0) - tl.load(mean + j, used, 0.0)
+    seen = tl.load(observed + row * width + j, j < width, 1) != 0
+    gap, used = list_gaps(seen, GAPS), seen & (j < width)
+    real = gap < width
+    centred = tl.load(z + row * width + j, used, 0.0) - tl.load(mean + j, used, 0.0)
     column = precision + gap[:, None, :]
-    links = tl.load(column + j[:, :, None] * WIDTH, used[:, :, None] & real[:, None, :], 0.0)
+    links = tl.load(column + j[:, :, None] * width, used[:, :, None] & real[:, None, :], 0.0)
     pull = tl.sum(links * centred[:, :, None], 1)
-    block = tl.load(column + gap[:, :, None] * WIDTH, real[:, :, None] & real[:, None, :], 0.0)
+    block = tl.load(column + gap[:, :, None] * width, real[:, :, None] & real[:, None, :], 0.0)
     block = tl.where((m[:, :, None] == m[:, None, :]) & ~real[:, None, :], 1.0, block)
 
     # `block` holds Pₘₘ's columns along its middle dimension, where `pick` is cheap.
@@ -52,4 +52,4 @@ def _condition(
             m[:, None, :] == i, line * scaled[:, :, None], block - line * factors[:, None, :]
         )
         pull = tl.where(m == i, pull * scaled, pull - entry(pull, i) * factors)
-    tl.store(z + row * WIDTH + gap, tl.load(mean + gap, real, 0.0) - pull, real)
+    tl.store(z + row * width + gap, tl.load(mean + gap, real, 0.0) - pull, real)

@@ -80,7 +80,7 @@ def pack_donors(donors: Tensor, known: Tensor | None, frame: Frame, bins: int) -
     packed, block = _allocate(slots, side, donors.device), PACKED_CELLS // side
     launch(
         _pack_donors, slots, donors, known, *frame, *packed,
-        slots, count, bins, WIDTH=width, SIDE=side, ROWS=block,
+        slots, count, bins, width=width, SIDE=side, ROWS=block,
     )  # fmt: skip
     return packed
 
@@ -99,7 +99,7 @@ def pack_rows(
     shifts = z.new_empty(count, 2, dtype=torch.float32)
     launch(
         _pack_rows, count, z, weights, wanted, *frame, *packed, shifts, count, doubt(width),
-        WIDTH=width, SIDE=side, ROWS=block,
+        width=width, SIDE=side, ROWS=block,
     )  # fmt: skip
     return packed, shifts
 
@@ -152,10 +152,10 @@ def qualifies(
 
 @triton.jit
 def _load_frame(
-    centre: tl.tensor, low: tl.tensor, high: tl.tensor, j: tl.tensor, WIDTH: tl.constexpr
+    centre: tl.tensor, low: tl.tensor, high: tl.tensor, j: tl.tensor, width: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    middle = tl.load(centre + j, j < WIDTH, 0.0)
-    below, above = tl.load(low + j, j < WIDTH, 0.0), tl.load(high + j, j < WIDTH, 0.0)
+    middle = tl.load(centre + j, j < width, 0.0)
+    below, above = tl.load(low + j, j < width, 0.0), tl.load(high + j, j < width, 0.0)
     return middle, tl.maximum(above - middle, middle - below) / REACH
 
 
@@ -180,18 +180,18 @@ def _store_flags(flags: tl.tensor, row: tl.tensor, on: tl.tensor, SIDE: tl.const
 def _pack_donors(
     donors: tl.tensor, known: tl.tensor, centre: tl.tensor, low: tl.tensor, high: tl.tensor,
     halves: tl.tensor, flags: tl.tensor, slots: tl.tensor, count: tl.tensor, bins: tl.tensor,
-    WIDTH: tl.constexpr, SIDE: tl.constexpr, ROWS: tl.constexpr,
+    width: tl.tensor, SIDE: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     slot, j = own_rows(slots, ROWS), tl.arange(0, SIDE)[None, :]
     donor = donor_in(slot, bins)
-    real = (donor < count) & (j < WIDTH)
-    middle, step = _load_frame(centre, low, high, j, WIDTH)
-    r = tl.load(donors + donor * WIDTH + j, real, 0.0)
+    real = (donor < count) & (j < width)
+    middle, step = _load_frame(centre, low, high, j, width)
+    r = tl.load(donors + donor * width + j, real, 0.0)
     r = tl.where(real, r - middle, 0.0) * (1 / at_least(step, 1e-150))
     _store_halves(halves + slot * 4 * SIDE + j, r * r, SIDE)
     _store_halves(halves + slot * 4 * SIDE + SIDE + j, r, SIDE)
     if known is not None:
-        real &= tl.load(known + donor * WIDTH + j, real, 0) != 0
+        real &= tl.load(known + donor * width + j, real, 0) != 0
     _store_flags(flags, slot, real, SIDE)
 
 
@@ -200,13 +200,13 @@ def _pack_rows(
     z: tl.tensor, weights: tl.tensor, wanted: tl.tensor,
     centre: tl.tensor, low: tl.tensor, high: tl.tensor,
     halves: tl.tensor, flags: tl.tensor, shifts: tl.tensor, rows: tl.tensor, doubt: tl.tensor,
-    WIDTH: tl.constexpr, SIDE: tl.constexpr, ROWS: tl.constexpr,
+    width: tl.tensor, SIDE: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, j = own_rows(rows, ROWS), tl.arange(0, SIDE)[None, :]
-    real = (row < rows) & (j < WIDTH)
-    middle, step = _load_frame(centre, low, high, j, WIDTH)
-    w = tl.load(weights + row * WIDTH + j, real, 0.0)
-    centred = tl.load(z + row * WIDTH + j, real, 0.0) - middle
+    real = (row < rows) & (j < width)
+    middle, step = _load_frame(centre, low, high, j, width)
+    w = tl.load(weights + row * width + j, real, 0.0)
+    centred = tl.load(z + row * width + j, real, 0.0) - middle
     square, linear = w * step * step, -2 * w * centred * step
     norm = tl.sum(w * centred * centred, 1, keep_dims=True)
     largest = tl.max(tl.maximum(square, tl.abs(linear)), 1, keep_dims=True)
@@ -217,11 +217,11 @@ def _pack_rows(
     # Rounding; underflow in either factor; and distances that count as 0, which all tie.
     sizes = tl.sum(square + tl.abs(linear), 1, keep_dims=True)
     slack = (doubt * norm + sizes * UNDERFLOW + 2 * ROUNDING) * scale
-    slack += UNDERFLOW * WIDTH * REACH * (REACH + 1)
+    slack += width * (UNDERFLOW * REACH * (REACH + 1))
     tl.store(shifts + 2 * row, (norm * scale + slack).to(tl.float32))
     tl.store(shifts + 2 * row + 1, slack.to(tl.float32))
     if wanted is not None:
-        real &= tl.load(wanted + row * WIDTH + j, real, 0) != 0
+        real &= tl.load(wanted + row * width + j, real, 0) != 0
     _store_flags(flags, row, real, SIDE)
 
 

@@ -99,7 +99,7 @@ def _nearest(
     launch(
         _select, count, z, weights, rows.flags, shifts, donors, packed.flags, minima, keys,
         count, k, bins, layers, layer_mask, margin,
-        WIDTH=width, SIDE=side, KEPT=padded(k, 32), FOLD=_fold(k),
+        width=width, SIDE=side, KEPT=padded(k, 32), FOLD=_fold(k),
         BLOCK=min(16, warps * MEASURED_CELLS // side), num_warps=warps,
     )  # fmt: skip
     return keys
@@ -162,7 +162,7 @@ def _select(
     z: tl.tensor, weights: tl.tensor, row_flags: tl.tensor, shifts: tl.tensor,
     donors: tl.tensor, flags: tl.tensor, minima: tl.tensor, found: tl.tensor,
     rows: tl.tensor, k: tl.tensor, bins: tl.tensor, layers: tl.tensor, layer_mask: tl.tensor,
-    margin: tl.tensor, WIDTH: tl.constexpr, SIDE: tl.constexpr, KEPT: tl.constexpr,
+    margin: tl.tensor, width: tl.tensor, SIDE: tl.constexpr, KEPT: tl.constexpr,
     FOLD: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = own_rows(rows, ROWS)
@@ -176,8 +176,8 @@ def _select(
     row, least = row[:, :, None], least[:, :, None]
     lone, crowded = lone[:, :, None], crowded[:, :, None]
     j, rank = tl.arange(0, SIDE)[None, None, :], tl.arange(0, KEPT)[None, None, :]
-    own = tl.load(z + row * WIDTH + j, j < WIDTH, 0.0)
-    w = tl.load(weights + row * WIDTH + j, j < WIDTH, 0.0)
+    own = tl.load(z + row * width + j, j < width, 0.0)
+    w = tl.load(weights + row * width + j, j < width, 0.0)
     best = tl.where(rank < k, tl.full((ROWS, 1, KEPT), VACANT, tl.int64) + rank, -1)
     worst = tl.max(best, 2, keep_dims=True)
 
@@ -193,7 +193,7 @@ def _select(
         slot = tl.where(turn < total, slot + later // across * bins, 0)
         valid = (turn < total) & qualifies(row_flags, row, flags, slot, SIDE)
         donor = donor_in(slot, bins).to(tl.int64)
-        r = tl.load(donors + donor * WIDTH + j, valid & (j < WIDTH), 0.0)
+        r = tl.load(donors + donor * width + j, valid & (j < width), 0.0)
         distance = tl.sum(w * ((r - own) * (r - own)), 2, keep_dims=True)
         distance = tl.where(distance > ROUNDING, distance, 0.0).to(tl.float32)
         keys = distance.to(tl.int32, bitcast=True).to(tl.int64) << 32 | donor

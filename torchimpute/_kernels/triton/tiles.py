@@ -1,7 +1,9 @@
 """What the Triton kernels share: tile sizes, and indexing for tables that lie in registers.
 
-Every kernel has rows as its first dimension. Write `x * CONSTANT`, never `CONSTANT * x`, which
-the interpreter takes for a constant.
+Every kernel has rows as its first dimension. Tile sizes are constants, in capitals, and the table's
+own sizes are arguments, so that tables of similar width share one compiled kernel.
+
+Write `x * CONSTANT`, never `CONSTANT * x`, which the interpreter takes for a constant.
 """
 
 from typing import Any

@@ -41,8 +41,8 @@ class Waiting:
         if not self.told:
             self.told = True
             print(
-                "torchimpute: compiling the GPU kernels can take a minute, once for each size of "
-                'table; backend="torch" needs none',
+                "torchimpute: compiling the GPU kernels can take a minute, and they are then kept "
+                'on disk; backend="torch" needs none',
                 file=sys.stderr,
             )
 
