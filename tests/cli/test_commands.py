@@ -138,6 +138,27 @@ def test_without_names_columns_are_matched_by_position(shell):
     assert shell.fill("2,\n", "--reference=named.csv", "--method=knn")[0] == "2,9.5\n"
 
 
+@pytest.mark.parametrize("flag", ["--na=-999", "--na=b=-999.0", "--missing-values=b=-999"])
+def test_a_model_remembers_its_markers(shell, flag):
+    Path("train.csv").write_text("a,b,kind\n" + "1,2,x\n8,9,y\n" * 5 + "1,-999,gone\n")
+    shell("fit", "train.csv", "-o", "model", flag, "--na=gone", "--method=knn")
+    out, said = shell.fill("kind,b,a\ngone,-999,8\n", "--model=model")
+    assert out == "kind,b,a\ny,9,8\n" and "Filled 2 cells" in said
+    new, wanted = pd.read_csv("in.csv", dtype={"b": float}), [["y", 9, 8]]
+    new.to_parquet("in.parquet")
+    shell("fill", "in.parquet", "-o", "out.parquet", "--model=model")
+    assert pd.read_parquet("out.parquet").to_numpy().tolist() == wanted
+    assert Imputer.load("model")(new).to_numpy().tolist() == wanted
+    more = "--model=model", "--missing-values=a=77"
+    assert shell.fill("a,b,kind\n77,9,y\n", *more)[0] == "a,b,kind\n8,9,y\n"
+
+
+def test_markers_apply_to_the_input_and_to_its_reference(shell):
+    Path("train.csv").write_text("a,b\n" + "1,2\n" * 5 + "1,99\n")
+    flags = "--reference=train.csv", "--missing-values=b=99", "--missing-values=c=0"
+    assert shell.fill("a,b,c\n1,99,0\n", *flags)[0] == "a,b,c\n1,2,0\n"
+
+
 def test_choosing_columns(shell):
     known = '"a,1",b,c\n' + "1,1,1\n9,9,9\n" * 5
     for flags, last in {

@@ -127,7 +127,6 @@ def test_missing_values_are_read_as_na_is_and_a_model_keeps_them(shell):
     assert out == "a,b\n" + "1,2\n" * 7 and "'ND' in column 'a'" in said and "'99' in" in said
     assert "--na" not in shell("fit", "in.csv", "-o", "model", "--missing-values=a=ND").err
     assert shell.fill("b,a\n2,ND\n", "--model=model")[0] == "b,a\n2,1\n"
-    assert "but not --na" in shell("fit", "in.csv", "-o", "model", "--na=ND", "--columns=b").err
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,11 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from generators import numbers
+
+from torchimpute._runtime import devices
+from torchimpute.cli import learning
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
@@ -112,3 +116,45 @@ def test_only_parquet_is_spread(shell, one_rank, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
     assert "without torchrun" in shell.refuses_text("a,b\n1,2\n3,\n")
     assert "without torchrun" in shell.refuses("fit", "in", "-o", "model")
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Four pretended GPUs. Gives the devices chosen, and those made current. The CPU works."""
+    asked, current, device_for = [], [], learning.device_for
+
+    def recording(flags, cells):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "device_count", lambda: 4)
+            patch.setattr(torch.cuda, "set_device", lambda device: current.append(str(device)))
+            patch.setattr(devices, "_gpu_speed", lambda backend, gpu: 1e9)
+            asked.append(device_for(flags, cells))
+        return "cpu"
+
+    monkeypatch.setattr(learning, "device_for", recording)
+    monkeypatch.setattr(learning, "check_options", lambda flags: None)
+    return asked, current
+
+
+@pytest.mark.parametrize(
+    ("flag", "local_rank", "wanted"),
+    [("auto", 2, 2), ("cuda", 3, 3), ("auto", 5, 1), ("cuda:0", 2, 0)],
+)
+def test_each_rank_fits_and_fills_on_its_own_gpu(
+    shell, one_rank, gpus, monkeypatch, flag, local_rank, wanted
+):
+    monkeypatch.setattr(devices, "GPU_START_SECONDS", 0)
+    monkeypatch.setenv("LOCAL_RANK", str(local_rank))
+    shell("fill", "in", "-o", "out", f"--device={flag}", "--method=knn")
+    assert gpus == ([f"cuda:{wanted}"] * 2,) * 2
+
+
+def test_the_device_follows_the_size_of_the_file_that_is_filled(shell, gpus, monkeypatch):
+    monkeypatch.setattr(devices, "_cpu_speed", lambda backend: 1)
+    monkeypatch.setattr(devices, "GPU_START_SECONDS", 1000 * devices.GFLOP_PER_CELL)
+    pd.DataFrame(numbers(30)).add_prefix("x").to_csv("small.csv", index=False)
+    pd.DataFrame(numbers(300)).add_prefix("x").to_csv("large.csv", index=False)
+    shell("fit", "small.csv", "-o", "model", "--method=knn")
+    for name in ("small.csv", "large.csv"):
+        shell("fill", name, "-o", "out.csv", "--model=model")
+    assert gpus == (["cpu", "cpu", "cuda:0"], [])

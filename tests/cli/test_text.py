@@ -13,6 +13,7 @@ from shell import as_text, cells_of
 import torchimpute
 from torchimpute.cli import source
 from torchimpute.cli.formats.records import Dialect
+from torchimpute.cli.formats.totals import ColumnSum, find_total
 
 
 def people():
@@ -226,12 +227,47 @@ def test_files_without_a_table(shell, text, words):
         *((f"k,x\na,1\na,2\n{w},3\n", f"--na={w!r}") for w in ("-", ".", "\\N", "#VALUE!")),
         ("a,b\n" + "".join(f"{i}e6,{i % 3 and i}e6\n" for i in range(1, 30)), "--na 0"),
         ("k,x\nmale,1\nMale,2\nmale,3\n", "'Male' and 'male' count as different"),
-        ("a,b,c\n-999,2,3\n4,-999,-999\n", "--na -999"),
+        ("a,b\n" + "".join(f"{i % 9 or -999},{i}\n" for i in range(30)), "'a' (-999)"),
         ("a,b\n1,2\n2,1\nNA,NA\n", "Fallbacks: 1 row "),
     ],
 )
 def test_the_summary_points_at_likely_mistakes(shell, text, words):
     assert words in shell.fill(text)[1]
+
+
+@pytest.mark.parametrize("place", [1, 20, 99])
+@pytest.mark.parametrize("label", ["", "Yhteensä", "合計"])
+def test_a_row_that_adds_up_the_others_is_no_data(shell, filled, label, place):
+    sums = [sum(float(row[j] or 0) for row in ROWS[1:]) for j in (3, 4)]
+    with_total = insert(place, f",{label},,{sums[0]:.2f},{sums[1] + 0.1:.1f},\n")
+    out, said = shell.fill(with_total(ROWS))
+    assert out == with_total(filled) and f"Line {min(place, len(ROWS)) + 1} adds up" in said
+
+
+def test_chance_makes_no_total_of_a_large_row():
+    rng, found = np.random.default_rng(0), 0
+    for _ in range(2000):
+        shape = rng.integers(4, 30), rng.integers(1, 5)
+        size = rng.lognormal(rng.uniform(-1, 5), 2, (shape[0], 1))
+        table, sums = (size * rng.lognormal(0, 0.3, shape)).round(), []
+        for column in table.T:
+            sums.append(ColumnSum())
+            sums[-1].add(column, range(1, len(table) + 1))
+        found += find_total((own, 0) for own in sums) is not None
+    assert found == 0
+
+
+def test_a_doubling_series_has_no_total(shell):
+    text = "dose,effect\n" + "".join(f"{2**i},5\n" for i in range(15))
+    assert shell.fill(text + "32768,\n")[0] == text + "32768,5\n"
+
+
+@pytest.mark.parametrize(
+    "row", ['"Welcome.\n\nHow calm, ""really""?","How\nrested?"\n', '"5 inch,2\n', '"x" y,2\n']
+)
+def test_an_ignored_row_ends_where_its_quotes_do(shell, row):
+    text = f'a,b\n{row}1,2\n"1",4\n1,\n'
+    assert shell.fill(text, "--ignore-lines=2")[0] == f"{text[:-1]}3\n"
 
 
 def test_the_summary_counts_cells_and_gives_reasons(shell):

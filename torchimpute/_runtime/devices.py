@@ -1,24 +1,26 @@
 """Which device to work on."""
 
 import importlib.util
+import math
 import os
 import shutil
+from collections.abc import Iterable
 
 import torch
 
-from .._options import Options
+OLDEST_GPU = (8, 0)  # for the Triton kernels: the first with float64 products
 
-OLDEST_CARD = (8, 0)  # for the Triton kernels: the first with float64 products
-
-# The float64 lanes of a multiprocessor, by compute capability. Other cards, which are those made
+# The float64 units of a multiprocessor, by compute capability. Other GPUs, which are those made
 # for graphics or for inference, have 2 or 4.
-FLOAT64_LANES = {(6, 0): 32, (7, 0): 32, (8, 0): 32, (9, 0): 64, (10, 0): 64}
-GFLOPS_A_LANE = 3  # a multiplication and an addition, at about 1.5 GHz
+FLOAT64_UNITS = {(6, 0): 32, (7, 0): 32, (8, 0): 32, (9, 0): 64, (10, 0): 64}
+GFLOPS_PER_UNIT = 3  # a multiplication and an addition, at about 1.5 GHz
 
-# Speeds are in the float64 GFLOP/s at which a card would match them under plain torch. These are
-# estimates for a large table, from counts of operations, and not measurements.
+# A job is expected to take (start-up) + cells × GFLOP_PER_CELL / speed. A speed is the float64
+# GFLOP/s that a GPU would need under plain torch to be as fast. All of these are rough estimates.
+GFLOP_PER_CELL = 0.001
+GPU_START_SECONDS = 5  # to start CUDA and load the kernels
 TRITON_GAIN = 16
-NUMBA_THREAD, TORCH_THREAD = 300, 20
+NUMBA_THREAD, TORCH_THREAD = 300, 20  # the speed of one CPU thread
 
 
 def available(device: str | torch.device | None) -> torch.device | None:
@@ -34,38 +36,35 @@ def available(device: str | torch.device | None) -> torch.device | None:
     return device
 
 
-def fastest(options: Options) -> torch.device:
-    """The device on which the options' back end should fill a large table soonest."""
-    cpu = torch.device("cpu")
-    if options.backend == "numba" or not torch.cuda.is_available():
-        return cpu
-    speeds = {} if options.backend == "triton" else {cpu: _cpu_speed(options)}
-    for index in range(torch.cuda.device_count()):
-        card = torch.device("cuda", index)
-        speeds[card] = _card_speed(options, card)
-    return max(speeds, key=speeds.__getitem__)
+def fastest(backend: str, cells: int, gpus: Iterable[int]) -> torch.device:
+    """The CPU or one of these GPUs: the one that should finish a table of `cells` soonest."""
+    cpu, work = torch.device("cpu"), cells * GFLOP_PER_CELL
+    seconds = {cpu: math.inf if backend == "triton" else work / _cpu_speed(backend)}
+    if backend != "numba" and seconds[cpu] > GPU_START_SECONDS:  # asking a GPU starts CUDA
+        for gpu in (torch.device("cuda", index) for index in gpus):
+            if backend != "triton" or suits_triton(gpu):
+                seconds[gpu] = GPU_START_SECONDS + work / _gpu_speed(backend, gpu)
+    return min(seconds, key=seconds.__getitem__)
 
 
 def suits_triton(device: torch.device) -> bool:
     nvidia = device.type == "cuda" and torch.version.hip is None
-    return nvidia and torch.cuda.get_device_capability(device) >= OLDEST_CARD
+    return nvidia and torch.cuda.get_device_capability(device) >= OLDEST_GPU
 
 
-def _cpu_speed(options: Options) -> float:
-    kernels = options.backend == "auto" and importlib.util.find_spec("numba") is not None
+def _cpu_speed(backend: str) -> float:
+    kernels = backend == "auto" and importlib.util.find_spec("numba") is not None
     return torch.get_num_threads() * (NUMBA_THREAD if kernels else TORCH_THREAD)
 
 
-def _card_speed(options: Options, card: torch.device) -> float:
-    properties = torch.cuda.get_device_properties(card)
+def _gpu_speed(backend: str, gpu: torch.device) -> float:
+    properties = torch.cuda.get_device_properties(gpu)
     if torch.version.hip is None:
-        lanes = FLOAT64_LANES.get((properties.major, properties.minor), 2)
-    else:  # AMD's compute cards are the gfx9 family
-        lanes = 32 if properties.major == 9 else 2
-    rate = properties.multi_processor_count * lanes * GFLOPS_A_LANE
-    if options.backend == "triton":
-        return rate * suits_triton(card)
-    kernels = options.backend == "auto" and suits_triton(card) and _triton_can_compile()
+        units = FLOAT64_UNITS.get((properties.major, properties.minor), 2)
+    else:  # AMD's compute GPUs are the gfx9 family
+        units = 32 if properties.major == 9 else 2
+    rate = properties.multi_processor_count * units * GFLOPS_PER_UNIT
+    kernels = backend != "torch" and suits_triton(gpu) and _triton_can_compile()
     return rate * (TRITON_GAIN if kernels else 1)
 
 

@@ -12,8 +12,7 @@ from typing import NoReturn
 from .._extras import require
 from .._kernels import cpu, store
 from .arguments import parse
-
-FAILURES = (ImportError, MemoryError, OSError, RuntimeError, TypeError, ValueError)
+from .errors import FAILURES, one_line
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,9 +20,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     flags = parse(argv)
-    endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    heeded = [number for number in endings if signal.getsignal(number) != signal.SIG_IGN]  # nohup
-    previous = {number: signal.signal(number, _terminate) for number in heeded}
+    signals = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    previous = {
+        number: signal.signal(number, _terminate)
+        for number in signals
+        if signal.getsignal(number) != signal.SIG_IGN  # nohup has SIGHUP ignored
+    }
     try:
         _compile() if flags.command == "compile" else _run(flags)
     except BrokenPipeError:  # as in `| head`; Python would complain again when it flushes
@@ -47,7 +49,7 @@ def _run(flags: Namespace) -> None:
     from . import commands
 
     thresholds = gc.get_threshold()
-    gc.set_threshold(500_000)  # or it would search each batch's many lists for cycles, in vain
+    gc.set_threshold(500_000)  # a batch is many lists with no cycles, so collecting wastes time
     try:
         commands.run(flags)
     finally:
@@ -66,11 +68,3 @@ def _compile() -> None:
 def _terminate(number: int, frame: object) -> NoReturn:
     """Unwind, so that unfinished files are removed."""
     sys.exit(128 + number)
-
-
-def one_line(error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}"
-    if isinstance(error, MemoryError):
-        return "out of memory; lower --max-reference or --memory-limit"
-    return " ".join(str(error).strip().splitlines())

@@ -18,10 +18,10 @@ from .._tables.streams import DEFAULT_CAP
 IN_A_SHELL = {  # what differs from the library
     "alpha": "Write a sequence as 0.1,1,10.",
     "bounds": "Write 0,100 or 0,none or [0,0],[1,9].",
-    "device": "auto (the default: a card, where one is faster), cpu, cuda or cuda:N.",
+    "device": "auto (the default: a GPU, where one is faster), cpu, cuda or cuda:N.",
     "max_reference": f"The default is {DEFAULT_CAP:,}.",
     "memory_limit": "Sizes such as 500M and 2G work too.",
-    "missing_values": "Write -999 or q1=98,99; it may be repeated. A model keeps them.",
+    "missing_values": "Write -999 or q1=98,99; it may be repeated. The same as --na.",
     "time": "Write --time date or --time date,hour; --time alone is True.",
     "censored": "Write below, lead=below or lead=below,0.3; it may be repeated.",
     "ordinal": "Write q1,q2 or size=low,mid,high; it may be repeated.",
@@ -46,7 +46,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     given = vars(flags)
     flags.options = {f.name: given.pop(f.name) for f in fields(Options) if f.name in given}
     flags.progress = flags.options.setdefault("progress", sys.stderr.isatty())
-    flags.beside = ()  # when a reference is read, the input's columns, which flags may name too
+    flags.input_columns = ()  # set while a reference is read, since flags may name them too
     return flags
 
 
@@ -80,15 +80,13 @@ def _parser() -> Parser:
         required=True,
         help="the file or folder to write; - for stdout",
     )
-    learn = fill.add_mutually_exclusive_group().add_argument
-    learn("--model", help="fill from a model that `fit` or Imputer.save wrote")
-    learn("--reference", metavar="FILE", help="learn from this file rather than from IN")
+    add = fill.add_mutually_exclusive_group().add_argument
+    add("--model", help="fill from a model that `fit` or Imputer.save wrote")
+    add("--reference", metavar="FILE", help="learn from this file rather than from IN")
     fill.add_argument("--only", **COLUMNS, help="fill only these; the others still inform")
-    spread = fill.add_mutually_exclusive_group().add_argument
-    spread("--std", action="store_true", help="append NAME_std, each fill's standard deviation")
-    spread(
-        "--draws", type=_count, metavar="N", help="stack N random completions, numbered in `draw`"
-    )
+    add = fill.add_mutually_exclusive_group().add_argument
+    add("--std", action="store_true", help="append NAME_std, each fill's standard deviation")
+    add("--draws", type=_count, metavar="N", help="stack N random completions, numbered in `draw`")
     fill.add_argument("--seed", type=_count, help="makes the draws repeatable")
 
     fit = command("fit", "-o MODEL ", "Learn from a file once, to fill later files with --model.")
@@ -125,7 +123,7 @@ def _add_reading(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[COLUMN=]MARKER",
-        help="marks a gap; may be repeated",
+        help="marks a gap; may be repeated, and a model keeps it",
     )
     add("--no-default-na", action="store_true", help="keep NA, ?, null and declared missing codes")
     add("--sheet", metavar="NAME", help="of a workbook (the first)")
@@ -147,7 +145,7 @@ def _add_reading(parser: ArgumentParser) -> None:
         type=lambda text: frozenset(map(_count, text.split(","))),
         default=frozenset(),
         metavar="N,N",
-        help="lines of IN that are not data, such as units; 0 says that there is no footer",
+        help="lines of IN that are not data, such as units; 0 if no line is a footer or total",
     )
 
 
@@ -160,15 +158,20 @@ def _add_options(parser: ArgumentParser) -> None:
         elif isinstance(field.default, bool):
             kind["action"] = BooleanOptionalAction
         else:
-            kind = SPECIAL.get(name, {"type": _literal, "metavar": "VALUE"})
+            kind = SPECIAL.get(name, {"type": _size, "metavar": "VALUE"})
         words = f"{HELP[name]} {IN_A_SHELL.get(name, '')}".replace("%", "%%")
         group.add_argument(flag(name), default=SUPPRESS, help=words, **kind)
 
 
-def _literal(text: str, kilo: int = 1000) -> Any:
-    """A number, a size, none or a sequence, and otherwise the text itself."""
+def _size(text: str, kilo: int = 1000) -> Any:
+    """A size such as 100K or 2GiB, or else a literal."""
     if size := re.fullmatch(r"(\d+\.?\d*)([KMG])(i?B)?", text, re.IGNORECASE):
         return round(float(size[1]) * kilo ** (1 + "KMG".index(size[2].upper())))
+    return _literal(text)
+
+
+def _literal(text: str) -> Any:
+    """A number, none or a sequence, and otherwise the text itself."""
     try:
         return ast.literal_eval(re.sub(r"\bnone\b", "None", re.sub(r"(?i)\binf\b", "1e999", text)))
     except (SyntaxError, ValueError):
@@ -180,19 +183,22 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in next(csv.reader([text], skipinitialspace=True))]
 
 
-def _markers(text: str) -> tuple[str | None, list[Any]]:
-    """A column, if one is named, and its markers: each as text and, if it is one, as a number."""
+def with_numbers(texts: list[str]) -> list[Any]:
+    """The texts, and then the value of each that is a number."""
+    return [*texts, *(value for value in map(_literal, texts) if type(value) in (int, float))]
+
+
+def _markers(text: str) -> tuple[str | None, list[str]]:
+    """A column, if one is named, and its markers."""
     column, named, values = text.rpartition("=")
-    markers: list[Any] = _names(values)
-    markers += [number for number in map(_literal, markers) if type(number) in (int, float)]
-    return column if named else None, markers
+    return column if named else None, _names(values)
 
 
 def _levels(text: str) -> list[tuple[str, list[Any]]]:
     """Columns, each with the levels that follow them: numbers if all are, and otherwise text."""
     columns, named, rest = text.partition("=")
     levels = _names(rest) if named else []
-    numbers = [number for number in map(_literal, levels) if type(number) in (int, float)]
+    numbers = with_numbers(levels)[len(levels) :]
     return [(name, numbers if len(numbers) == len(levels) else levels) for name in _names(columns)]
 
 
@@ -226,7 +232,7 @@ COLUMNS: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "COLUM
 SPECIAL: dict[str, dict[str, Any]] = {
     "categorical": COLUMNS,
     "ordinal": {"type": _levels, "action": "extend", "metavar": "COLUMNS[=LEVELS]"},
-    "memory_limit": {"type": partial(_literal, kilo=1024), "metavar": "SIZE"},
+    "memory_limit": {"type": partial(_size, kilo=1024), "metavar": "SIZE"},
     "time": {"type": _names, "nargs": "?", "const": True, "metavar": "COLUMNS"},
     "group": COLUMNS,
     "censored": {"type": _side, "action": "append", "metavar": "[COLUMN=]SIDE[,LIMIT]"},

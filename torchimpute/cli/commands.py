@@ -21,7 +21,6 @@ import torch
 from .._atomic import naming_failures
 from .._extras import require
 from .._model import saving
-from .._options import Options
 from .._tables.columns import Label
 from ..evaluation import KINDS, run_trial
 from . import folders, learning, output, summary
@@ -29,13 +28,13 @@ from .filling import BatchFiller, Tally
 from .formats import format_of, open_source, suffix_of
 from .formats.packed import CODECS, packing
 from .formats.parquet import ParquetData
-from .learning import Model
+from .learning import FileModel
 from .source import Source, bar, reading, resolve
 
 PICTURES = ("png", "svg", "pdf")
 
 
-class Outcome(NamedTuple):
+class Report(NamedTuple):
     lines: list[str]
     used: Sequence[Label]
     alone: dict[str, str]
@@ -43,20 +42,21 @@ class Outcome(NamedTuple):
 
 
 def run(flags: Namespace) -> None:
-    Options(**learning.options_of(flags))  # a wrong value is refused before any reading
+    learning.check_options(flags)
     command = {"fill": _fill, "fit": _fit, "evaluate": _evaluate}[flags.command]
     if command is not _fill:
         folders.refuse_torchrun()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         with open_source(flags.input, flags) as source:
-            outcome = command(source, flags)
-    if outcome:
-        notes = [*source.notes, *outcome.notes, *(str(warning.message) for warning in caught)]
-        summary.say(outcome.lines + summary.markers(source, outcome.used), outcome.alone, notes)
+            report = command(source, flags)
+    if report:
+        notes = [*source.notes, *report.notes, *(str(warning.message) for warning in caught)]
+        lines = report.lines + summary.markers(source, report.used)
+        summary.say(lines, report.alone, notes, fitted_earlier=bool(vars(flags).get("model")))
 
 
-def _fill(source: Source, flags: Namespace) -> Outcome | None:
+def _fill(source: Source, flags: Namespace) -> Report | None:
     if flags.draws == 0 or (flags.seed is not None and not flags.draws):
         raise ValueError("--seed goes with --draws N, and N is at least 1")
     kind = format_of(flags.output, source)
@@ -80,7 +80,7 @@ def _fill(source: Source, flags: Namespace) -> Outcome | None:
             source, flags, None if copied and not source.path.is_dir() else kind
         )
     used = [column.name for column in model.columns]
-    return Outcome(summary.filled(tally, model.columns), used, model.alone, model.notes)
+    return Report(summary.filled(tally, model.columns), used, model.alone, model.notes)
 
 
 def _check_output(source: Source, flags: Namespace, copied: bool) -> None:
@@ -96,7 +96,9 @@ def _check_output(source: Source, flags: Namespace, copied: bool) -> None:
     output.protect(flags.output, flags.model, *others)
 
 
-def _fill_file(source: Source, flags: Namespace, kind: type[Source] | None) -> tuple[Model, Tally]:
+def _fill_file(
+    source: Source, flags: Namespace, kind: type[Source] | None
+) -> tuple[FileModel, Tally]:
     """Write one file: a new one of this `kind`, or else a copy of the input."""
     folders.refuse_torchrun()
     output.check_file(flags.output)
@@ -128,15 +130,15 @@ def _fill_file(source: Source, flags: Namespace, kind: type[Source] | None) -> t
 
 
 def _completions(
-    source: Source, flags: Namespace, model: Model, filler: BatchFiller
+    source: Source, flags: Namespace, model: FileModel, filler: BatchFiller
 ) -> Iterator[pa.Table]:
     """The filled table, or one draw after another."""
     for draw in range(1, flags.draws + 1) if flags.draws else [0]:
-        filler.begin(source, learning.key_names(model, source), draw)
+        filler.begin(source.values(filler.columns), learning.key_reader(model, source), draw)
         yield from source.filled(filler)
 
 
-def _fit(source: Source, flags: Namespace) -> Outcome:
+def _fit(source: Source, flags: Namespace) -> Report:
     if flags.output == "-":
         raise ValueError("a model is written to a file; name one with -o")
     output.check_writable(flags.output)
@@ -144,13 +146,11 @@ def _fit(source: Source, flags: Namespace) -> Outcome:
     output.check_file(flags.output, is_model=True)
     model = learning.new_model(source, flags)
     saving.save(model.fitted, flags.output)
-    if flags.na:
-        model.notes.append("A model keeps --missing-values, but not --na: give that again to fill.")
     lines, used = summary.fitted(source.rows, model.columns), [c.name for c in model.columns]
-    return Outcome(lines, used, model.alone, model.notes)
+    return Report(lines, used, model.alone, model.notes)
 
 
-def _evaluate(source: Source, flags: Namespace) -> Outcome:
+def _evaluate(source: Source, flags: Namespace) -> Report:
     if flags.plot:
         kind = Path(flags.plot).suffix.lower().removeprefix(".")
         if kind not in PICTURES:
@@ -166,12 +166,12 @@ def _evaluate(source: Source, flags: Namespace) -> Outcome:
     if flags.plot:
         with output.new_file(flags.plot, output.readers_of(flags.plot, flags.input)) as file:
             found.plot().savefig(file, format=kind)
-    report = {"rows": found.rows, "scores": found.scores, "passed": given.alone}
-    report |= {"overall": found.overall, "gaps": found.gaps, "caveat": found.caveat}
+    result = {"rows": found.rows, "scores": found.scores, "passed": given.alone}
+    result |= {"overall": found.overall, "gaps": found.gaps, "caveat": found.caveat}
     with naming_failures("standard output"):
-        print(json.dumps(report, indent=1) if flags.json else found, flush=True)
+        print(json.dumps(result, indent=1) if flags.json else found, flush=True)
     used = [name for name in given.names if name not in given.alone]
-    return Outcome([], used, given.alone, given.notes + given.describe(noticed))
+    return Report([], used, given.alone, given.notes + given.describe(noticed))
 
 
 def _gaps(source: Source, names: list[str], flags: Namespace) -> Any:
@@ -199,7 +199,7 @@ def _gaps(source: Source, names: list[str], flags: Namespace) -> Any:
 
 @contextmanager
 def _filler(
-    source: Source, flags: Namespace, model: Model, rows: int | None
+    source: Source, flags: Namespace, model: FileModel, rows: int | None
 ) -> Iterator[BatchFiller]:
     wanted = set(resolve(flags.only, source.names, "--only") or source.names)
     if isinstance(source, ParquetData):
@@ -207,15 +207,16 @@ def _filler(
     source.censored = learning.censored_sides(model)
     for name, markers in model.fitted.read.markers_of(model.columns).items():
         source.mark(str(name), markers)
-    filler = BatchFiller(model.fitted, source.match(model.columns), wanted, flags)
+    columns = source.match(model.columns)
+    rows = source.rows * (flags.draws or 1) if rows is None else rows
+    fitted = learning.on_device(model.fitted, learning.device_for(flags, rows * len(columns)))
+    filler = BatchFiller(fitted, columns, wanted, flags)
     if taken := [name for name in filler.added if name in source.names]:
         raise ValueError(f"{source.label} has a column {taken[0]!r} already; rename it")
     if model.fitted.options.in_context and torch.distributed.is_initialized():
         raise ValueError("--time and --group need the rows in order; run this without torchrun")
-    filler.begin(source, learning.key_names(model, source))
+    filler.begin(source.values(columns), learning.key_reader(model, source))
     reason = "used, but not filled"
     model.alone.update((name, reason) for name in filler.names if name not in wanted)
-    with bar(
-        flags, "filling", source.rows * (flags.draws or 1) if rows is None else rows
-    ) as filler.progress:
+    with bar(flags, "filling", rows) as filler.progress:
         yield filler

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,18 +12,18 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from .._core.temporal.clock import Keys
 from .._model.fitted import Fitted
 from .._tables import frames
 from .._tables.arrays import Rows
 from .._tables.columns import Column
-from .source import Source
 from .windows import Windows
 
 DRAW = "draw"  # the column that numbers the completions
 EXACT_DIGITS = 15  # in a float64
 
 
-class Filled(NamedTuple):
+class BatchFills(NamedTuple):
     changes: list[tuple[str, np.ndarray, pa.Array]]  # a column, its filled rows and their fills
     added: dict[str, np.ndarray]  # the columns to append
 
@@ -33,7 +33,7 @@ class Tally:
     rows: int = 0
     fallbacks: int = 0
     left: int = 0  # gaps in runs past --max-gap
-    kept: int = 0  # gaps that the file protects
+    kept: int = 0  # gaps that hold a formula or a declared code, or are merged cells
     cells: Counter[str] = field(default_factory=Counter)
 
     def __add__(self, other: "Tally") -> "Tally":
@@ -57,14 +57,19 @@ class BatchFiller:
         self.added |= {frames.indicator_name(self.names[j]): pa.bool_() for j in self._indicated}
         self.added |= {DRAW: pa.int64()} if flags.draws else {}
 
-    def begin(self, source: Source, keys: tuple[list[str], list[str]], draw: int = 0) -> None:
-        """Start at the file's first row, for the fills or for a draw, which counts from 1."""
+    def begin(
+        self, values: Iterator[pa.Table], keys: Callable[[], Iterator[Keys]], draw: int = 0
+    ) -> None:
+        """Start at the file's first row, for the fills or for a draw, which counts from 1.
+
+        With `time` or `group`, the file's `values` and `keys` are read ahead of `fill`.
+        """
         self.tally, self._draw, self._windows = Tally(), draw, None
         if self.fitted.options.in_context:  # each batch is filled among the rows around it
-            tables = (self._read(table).asked for table in source.values(self.columns))
-            self._windows = Windows(source, self.fitted, keys, tables, self._solve)
+            tables = (self._read(table).asked for table in values)
+            self._windows = Windows(self.fitted, keys, tables, self._solve)
 
-    def fill(self, table: pa.Table, kept: np.ndarray | None = None) -> Filled:
+    def fill(self, table: pa.Table, kept: np.ndarray | None = None) -> BatchFills:
         """The file's next rows. The gaps that are `kept` inform no fill, and get none."""
         rows, windows = self._read(table), self._windows
         found = windows.take(len(table)) if windows else self._solve(rows.asked, self.tally.rows)
@@ -83,7 +88,7 @@ class BatchFiller:
         added = [std[:, j].numpy() for j in self._with_std] + [
             missing[:, j] for j in self._indicated
         ]
-        return Filled(
+        return BatchFills(
             changes, dict(zip(self.added, [*added, np.full(len(table), self._draw)], strict=False))
         )
 

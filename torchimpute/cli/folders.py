@@ -13,22 +13,21 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from .._atomic import DRAFT_PREFIX, Readers, drafting, replacing
 from .._model import saving
 from .._options import RUNTIME, Options
-from . import FAILURES, one_line
+from .errors import FAILURES, one_line
 from .filling import BatchFiller, Tally
 from .formats.parquet import ParquetData, Part, stamp_of
-from .learning import Model, model_for, on_device, open_options, options_of
+from .learning import FileModel, model_for, open_options
 from .output import readers_of
 
 DONE = "_SUCCESS"
 LITTER = (".DS_Store", "._*", ".*.crc", "Thumbs.db", "desktop.ini")  # left by file browsers
-PATIENCE = timedelta(days=7)  # for the slowest rank; torchrun itself notices a dead one
-UNSTAMPED = ("input", "output", "model", "reference", "options", "progress")
+TIMEOUT = timedelta(days=7)  # for the slowest rank; torchrun itself notices a dead one
+UNSTAMPED = ("input", "output", "model", "reference", "options", "progress")  # flags
 
 
 def has_ranks(source: ParquetData, output: str) -> bool:
@@ -70,8 +69,8 @@ def fill_alone(source: ParquetData, filler: BatchFiller, flags: Namespace) -> No
 
 
 def fill_on_ranks(
-    source: ParquetData, flags: Namespace, filler_for: Callable[[Model, int], Any]
-) -> tuple[Model, Tally] | None:
+    source: ParquetData, flags: Namespace, filler_for: Callable[[FileModel, int], Any]
+) -> tuple[FileModel, Tally] | None:
     """Rank 0 fits, and every rank writes its share of the parts that are missing.
 
     `filler_for(model, rows)` is a context that gives a filler. Rank 0 returns what was done.
@@ -80,7 +79,7 @@ def fill_on_ranks(
     parts = source.parts if source.path.is_dir() else source.row_groups()
     with _group(flags) as (rank, size):
         files = [part.path for part in source.parts]
-        shares = _together(lambda: {str(path): _digest(path) for path in files[rank::size]})
+        shares = _on_all_ranks(lambda: {str(path): _digest(path) for path in files[rank::size]})
         digests = {path: digest for share in shares for path, digest in share.items()}
 
         def prepare() -> tuple[Any, ...]:
@@ -92,14 +91,14 @@ def fill_on_ranks(
             return stamp, missing, state, model[1:]
 
         prepared: list[Any] = []  # broadcast, since a gather would hold it once for each rank
-        _together(lambda: prepared.append(prepare() if rank == 0 else None))
+        _on_all_ranks(lambda: prepared.append(prepare() if rank == 0 else None))
         dist.broadcast_object_list(prepared)
         stamp, missing, state, about = prepared[0]
-        own = _deal(missing, size)[rank]
+        own = _distribute(missing, size)[rank]
 
         def receive() -> None:
             fitted = saving.unpack(state, Options(**open_options(flags)), "rank 0's model")
-            models.append(Model(on_device(fitted), *about))
+            models.append(FileModel(fitted, *about))
 
         def work() -> tuple[Tally, dict[str, set[str]]]:
             with filler_for(model, sum(part.rows for part in own)) as filler:
@@ -107,10 +106,10 @@ def fill_on_ranks(
                     _write(source, part, folder, filler, stamp, readers)
             return filler.tally, source.marked
 
-        models: list[Model] = []  # `_together` would send a result to every rank
-        _together(receive)
+        models: list[FileModel] = []  # `_on_all_ranks` would send a result to every rank
+        _on_all_ranks(receive)
         (model,) = models
-        tallies, marked = zip(*_together(work), strict=True)
+        tallies, marked = zip(*_on_all_ranks(work), strict=True)
     if rank:
         return None
     (folder / DONE).touch()
@@ -123,11 +122,7 @@ def fill_on_ranks(
 @contextmanager
 def _group(flags: Namespace) -> Iterator[tuple[int, int]]:
     """Only the model and counts travel, so gloo serves GPUs too."""
-    if options_of(flags)["device"] == "cuda" and torch.cuda.is_available():
-        index = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
-        flags.options["device"] = f"cuda:{index}"
-        torch.cuda.set_device(index)
-    dist.init_process_group("gloo", timeout=PATIENCE)
+    dist.init_process_group("gloo", timeout=TIMEOUT)
     flags.progress = flags.options["progress"] = flags.progress and dist.get_rank() == 0
     try:
         yield dist.get_rank(), dist.get_world_size()
@@ -135,7 +130,7 @@ def _group(flags: Namespace) -> Iterator[tuple[int, int]]:
         dist.destroy_process_group()
 
 
-def _together(step: Callable[[], Any]) -> list[Any]:
+def _on_all_ranks(step: Callable[[], Any]) -> list[Any]:
     """Every rank's result of a step. If one rank fails, they all do, with its message."""
     try:
         outcome = step(), ""
@@ -155,7 +150,7 @@ def _missing(parts: list[Part], folder: Path, stamp: str) -> list[Part]:
     for path in _files(folder):
         name = str(path.relative_to(folder))
         if name != DONE:
-            if name not in names or stamp_of(path) != _own(stamp, name):
+            if name not in names or stamp_of(path) != _part_stamp(stamp, name):
                 raise ValueError(
                     f"{path} was made from another input, model or options; name a new output "
                     "folder, or remove this one"
@@ -175,15 +170,15 @@ def _open_folder(folder: Path, readers: Readers) -> None:
         shutil.rmtree(draft)
 
 
-def _deal(parts: list[Part], size: int) -> list[list[Part]]:
+def _distribute(parts: list[Part], size: int) -> list[list[Part]]:
     """The largest parts first, each to the rank with the fewest rows so far."""
-    hands: list[list[Part]] = [[] for _ in range(size)]
+    shares: list[list[Part]] = [[] for _ in range(size)]
     loads = [(0, rank) for rank in range(size)]
     for part in sorted(parts, key=lambda part: -part.rows):
         load, rank = loads[0]
-        hands[rank].append(part)
+        shares[rank].append(part)
         heapq.heapreplace(loads, (load + part.rows, rank))
-    return hands
+    return shares
 
 
 def _write(
@@ -192,23 +187,23 @@ def _write(
     path = folder / part.name
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path, readers) as file:
-        source.rewrite_part(part, file, filler, _own(stamp, part.name))
+        source.rewrite_part(part, file, filler, _part_stamp(stamp, part.name))
 
 
 def _stamp(flags: Namespace, digests: list[str], parts: list[Part]) -> str:
     """A hash of everything that decides the output: the input, the model or its recipe."""
-    teacher = Path(flags.model or flags.reference or os.devnull)
+    origin = Path(flags.model or flags.reference or os.devnull)
     recipe = {
         "version": version("torchimpute"),
         "input": [[part.name, digest] for part, digest in zip(parts, digests, strict=True)],
-        "model": [_digest(p) for p in ([teacher] if teacher.is_file() else _files(teacher))],
+        "model": [_digest(p) for p in ([origin] if origin.is_file() else _files(origin))],
         "flags": {name: value for name, value in vars(flags).items() if name not in UNSTAMPED},
         "options": {name: value for name, value in flags.options.items() if name not in RUNTIME},
     }
     return hashlib.sha256(json.dumps(recipe, sort_keys=True, default=sorted).encode()).hexdigest()
 
 
-def _own(stamp: str, name: str) -> str:
+def _part_stamp(stamp: str, name: str) -> str:
     return hashlib.sha256(os.fsencode(stamp + name)).hexdigest()
 
 

@@ -1,9 +1,10 @@
 """From flags and a file to a fitted imputer, and the file's columns that it applies to."""
 
 import dataclasses
+import os
 import shlex
 from argparse import Namespace
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,17 +13,18 @@ import torch
 
 from .. import _notices
 from .._core.encodings import MAX_FEATURES
+from .._core.temporal.clock import Keys
 from .._model import saving
 from .._model.findings import Finding
 from .._model.fitted import Fitted, learn
 from .._model.validity import Validity
 from .._options import RUNTIME, Options
 from .._runtime.devices import available, fastest
-from .._tables import reading
+from .._tables import frames, reading
 from .._tables.columns import GROUP, TIME, Column, by_reason, listing, passed, used
 from .._tables.streams import DEFAULT_CAP
 from . import summary
-from .arguments import flag
+from .arguments import flag, with_numbers
 from .formats import open_source
 from .formats.npy import ArrayFile
 from .source import Source, bar, resolve
@@ -46,7 +48,7 @@ class TrainingData(NamedTuple):
         return [_notices.describe(finding, self.table.names, shell=True) for finding in noticed]
 
 
-class Model(NamedTuple):
+class FileModel(NamedTuple):
     fitted: Fitted
     columns: list[Column]  # the model's, under the names that the file gives them
     alone: dict[str, str]
@@ -54,11 +56,29 @@ class Model(NamedTuple):
 
 
 def options_of(flags: Namespace) -> dict[str, Any]:
-    """The library's options, apart from those that name columns."""
-    options = {name: value for name, value in flags.options.items() if name not in BY_COLUMN}
-    if options.get("device", "auto") == "auto":
-        options["device"] = str(fastest(Options(backend=options.get("backend", "auto"))))
-    return options
+    """The library's options, apart from the device and those that name columns."""
+    return {k: value for k, value in flags.options.items() if k not in (*BY_COLUMN, "device")}
+
+
+def device_for(flags: Namespace, cells: int) -> str:
+    """Where to work on so many cells. A launcher's LOCAL_RANK says which GPU is this process's."""
+    device, gpus = flags.options.get("device", "auto"), range(torch.cuda.device_count())
+    if shared := gpus and "LOCAL_RANK" in os.environ:
+        first = int(os.environ["LOCAL_RANK"]) % len(gpus)
+        gpus = gpus[first : first + 1]
+    if device == "auto":
+        device = str(fastest(flags.options.get("backend", "auto"), cells, gpus))
+    elif device == "cuda" and shared:
+        device = f"cuda:{gpus[0]}"
+    if shared and device.startswith("cuda"):  # or each rank would also take memory on GPU 0
+        torch.cuda.set_device(available(device))
+    return device
+
+
+def check_options(flags: Namespace) -> None:
+    """Refuse a wrong value before any reading."""
+    device = flags.options.get("device", "auto")
+    available(Options(**options_of(flags), device=None if device == "auto" else device).device)
 
 
 def open_options(flags: Namespace) -> dict[str, Any]:
@@ -83,8 +103,7 @@ def training_data(
     categorical = resolve(flags.options.get("categorical"), source.names, "--categorical")
     orders = dict(_by_name(source, flags, "ordinal", chosen))
     source.censored = {n: side for n, (side, *_) in _by_name(source, flags, "censored", chosen)}
-    for name, markers in _by_name(source, flags, "missing_values", chosen):
-        source.mark(name, markers)
+    _mark(source, flags)
     reasons = source.survey(chosen, {*categorical, *orders})
     names = {name: j for j, name in enumerate(name for name in chosen if name not in reasons)}
     alone = {
@@ -100,6 +119,8 @@ def training_data(
     options = options_of(flags) | _column_options(source, flags, names, categorical, orders)
     options |= {"time": time or given is True or [], "group": group}
     most = options.get("max_reference") or DEFAULT_CAP
+    rows = source.rows if flags.command == "fill" else min(source.rows, most)
+    options["device"] = device_for(flags, rows * len(names))
     sampled = f"The reference is a sample of {most:,} of {source.rows:,} rows (--max-reference)."
     checked = Options(**options)
     batches = _batches(source, [*names], [*keys], flags)
@@ -109,37 +130,56 @@ def training_data(
     return TrainingData(table, [*names], checked, alone | _passed(table.columns or ()), notes)
 
 
-def new_model(source: Source, flags: Namespace, absent: frozenset[str] = frozenset()) -> Model:
+def new_model(source: Source, flags: Namespace, absent: frozenset[str] = frozenset()) -> FileModel:
     given = training_data(source, flags, absent)
     fitted, noticed = learn(given.table, given.options, torch.device("cpu"))
     columns = fitted.columns or _numbered(fitted, given.names)
-    return Model(fitted, used(columns), given.alone, given.notes + given.describe(noticed))
+    return FileModel(fitted, used(columns), given.alone, given.notes + given.describe(noticed))
 
 
-def on_device(fitted: Fitted) -> Fitted:
-    """A model that was read, moved to where its options say."""
-    return fitted.to(available(fitted.options.device) or fitted.model.device)
+def on_device(fitted: Fitted, device: str) -> Fitted:
+    options = dataclasses.replace(fitted.options, device=device)
+    return Fitted(fitted.model, fitted.columns, options).to(torch.device(device))
 
 
-def model_for(source: Source, flags: Namespace) -> Model:
+def model_for(source: Source, flags: Namespace) -> FileModel:
     """The model that `fill` applies to `source`."""
+    _mark(source, flags)
     if flags.model:
-        if fixed := [name for name in flags.options if name not in (*AT_FILL, "snap")]:
-            raise ValueError(f"{flag(fixed[0])} was fixed when the model was fitted; leave it out")
-        fitted = on_device(saving.load(flags.model, open_options(flags)))
+        allowed = (*AT_FILL, "snap", "missing_values")
+        if fixed := [name for name in flags.options if name not in allowed]:
+            raise ValueError(
+                f"{flag(fixed[0])} was fixed when the model was fitted; give it to `fit`, and "
+                "leave it out here"
+            )
+        fitted = saving.load(flags.model, open_options(flags))
         if flags.options.get("snap", fitted.options.snap) != fitted.options.snap:
             fitted = _with_snap(fitted, flags.options["snap"])
         return _align(fitted, source, flags, "model")
     if not flags.reference:
         return new_model(source, flags)
-    its_flags = Namespace(**vars(flags) | {"ignore_lines": frozenset(), "beside": source.names})
-    with open_source(flags.reference, its_flags) as other:
-        absent = frozenset(other.names).difference(source.names if other.named else other.names)
-        model = new_model(other, its_flags, absent if source.named else frozenset())
+    model, notes = _from_reference(source, flags)
     aligned = _align(model.fitted, source, flags, "reference")
     alone = {name: model.alone.get(name, reason) for name, reason in aligned.alone.items()}
-    notes = model.notes + [f"{other.label}: {note}" for note in other.notes]
     return aligned._replace(alone=alone, notes=notes)
+
+
+def _from_reference(source: Source, flags: Namespace) -> tuple[FileModel, list[str]]:
+    """A model of the columns that both files have, and the notes on the reference."""
+    lines = flags.ignore_lines & {0}  # the others are lines of the input
+    own = Namespace(**vars(flags) | {"ignore_lines": lines, "input_columns": source.names})
+    try:
+        with open_source(flags.reference, own) as reference:
+            by_name = reference.named and source.named
+            absent = frozenset(reference.names if by_name else ()).difference(source.names)
+            model = new_model(reference, own, absent)
+    except ValueError as error:
+        if "--ignore-lines" not in str(error):
+            raise
+        raise ValueError(
+            f"{error}. For a reference, give --ignore-lines to `fit`, and fill with --model"
+        ) from error
+    return model, model.notes + [f"{reference.label}: {note}" for note in reference.notes]
 
 
 def _with_snap(fitted: Fitted, snap: bool) -> Fitted:
@@ -149,7 +189,7 @@ def _with_snap(fitted: Fitted, snap: bool) -> Fitted:
     return Fitted(model.replace(validity=validity), fitted.columns, options)
 
 
-def censored_sides(model: Model) -> dict[str, str]:
+def censored_sides(model: FileModel) -> dict[str, str]:
     """Those of the file's columns that the model takes for censored."""
     censoring = model.fitted.model.censoring
     sides = censoring.side.tolist() if censoring else ()
@@ -157,18 +197,26 @@ def censored_sides(model: Model) -> dict[str, str]:
     return {str(column.name): "below" if side > 0 else "above" for column, side in pairs if side}
 
 
-def key_names(model: Model, source: Source) -> tuple[list[str], list[str]]:
-    """The file's columns that hold the model's time and its group."""
+def key_reader(model: FileModel, source: Source) -> Callable[[], Iterator[Keys]]:
+    """A function that reads the model's time and group from the file, in batches."""
     reader, own = model.fitted.read, {name.strip(): name for name in source.names}
     if not reader.columns and (reader.time or reader.group):
         raise ValueError("the model's time or group is a position in an array; fit it on a file")
     time, group = ([str(reader.names[j]).strip() for j in js] for js in (reader.time, reader.group))
     if absent := [name for name in (*time, *group) if name not in own]:
         raise ValueError(f"{source.label} lacks {listing(absent)}, the model's time or group")
-    return [own[name] for name in time], [own[name] for name in group]
+    time, group = [own[name] for name in time], [own[name] for name in group]
+
+    def read() -> Iterator[Keys]:
+        start = 0
+        for table in source.keys([*time, *group]):
+            yield reader.keys(frames.wrap(table), time, group, start)
+            start += len(table)
+
+    return read
 
 
-def _align(fitted: Fitted, source: Source, flags: Namespace, origin: str) -> Model:
+def _align(fitted: Fitted, source: Source, flags: Namespace, origin: str) -> FileModel:
     """Match columns by name or, where either side has no names, by position."""
     chosen = _selected(source, flags)
     columns = fitted.columns or _numbered(fitted, list(map(str, fitted.names)))
@@ -198,7 +246,7 @@ def _align(fitted: Fitted, source: Source, flags: Namespace, origin: str) -> Mod
         columns = tuple(c._replace(name=name) for c, name in zip(columns, chosen, strict=True))
     matched = {column.name for column in columns}
     alone = {name: f"not in the {origin}" for name in source.names if name not in matched}
-    return Model(fitted, used(columns), alone | _passed(columns), [])
+    return FileModel(fitted, used(columns), alone | _passed(columns), [])
 
 
 def _numbered(fitted: Fitted, names: list[str]) -> tuple[Column, ...]:
@@ -213,8 +261,19 @@ def _passed(columns: tuple[Column, ...]) -> dict[str, str]:
 
 def _selected(source: Source, flags: Namespace) -> list[str]:
     wanted = set(resolve(flags.columns, source.names, "--columns") or source.names)
-    wanted -= set(resolve(flags.exclude, source.names, "--exclude", strict=not flags.beside))
+    wanted -= set(resolve(flags.exclude, source.names, "--exclude", strict=not flags.input_columns))
     return [name for name in source.names if name in wanted]
+
+
+def _mark(source: Source, flags: Namespace) -> None:
+    for name, markers in _by_name(source, flags, "missing_values", source.names):
+        source.mark(name, markers)
+
+
+def _markers_to_save(source: Source, places: dict[str, int]) -> dict[int, list[Any]] | None:
+    """Each column's markers as text and as numbers, since a later table may hold either."""
+    found = {j: with_numbers([*source.markers[name]]) for name, j in places.items()}
+    return {j: markers for j, markers in found.items() if markers} or None
 
 
 def _by_name(
@@ -222,7 +281,10 @@ def _by_name(
 ) -> Iterator[tuple[str, Any]]:
     """The values of a flag such as --censored, for the columns that it names or `every` one."""
     for column, values in flags.options.get(option, ()):
-        for name in every if column is None else resolve([column], source.names, flag(option)):
+        strict = not (option == "missing_values" and flags.input_columns)
+        for name in (
+            every if column is None else resolve([column], source.names, flag(option), strict)
+        ):
             yield name, values
 
 
@@ -250,9 +312,8 @@ def _column_options(
             places[n]: own for n, own in _by_name(source, flags, "censored", places) if n in places
         }
         options["censored"] = sides[0][1] if len(sides) == 1 and sides[0][0] is None else named
-    for name, values in _by_name(source, flags, "missing_values", places):
-        if name in places:
-            options.setdefault("missing_values", {}).setdefault(places[name], []).extend(values)
+    if flags.command == "fit":  # the source has applied them already; the model only keeps them
+        options["missing_values"] = _markers_to_save(source, places)
     if isinstance(bounds := flags.options.get("bounds"), tuple | list):
         options["bounds"] = [_subset(side, source.names, places) for side in bounds]
     return options

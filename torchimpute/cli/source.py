@@ -9,15 +9,13 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 from tqdm import tqdm
 
 from .._tables.columns import NUMERAL, Column, listing
-
-if TYPE_CHECKING:
-    from .filling import BatchFiller
+from .filling import BatchFiller
 
 BATCH_CELLS = 2**19
 BATCH_ROWS = 2**15
@@ -72,10 +70,10 @@ class Source(ABC):
         return self.tables([str(column.name) for column in columns])
 
     @abstractmethod
-    def filled(self, filler: "BatchFiller") -> Iterator[pa.Table]:
+    def filled(self, filler: BatchFiller) -> Iterator[pa.Table]:
         """All the columns, with the gaps filled, for any format's `write`."""
 
-    def rewrite(self, file: BinaryIO, filler: "BatchFiller", suffix: str) -> None:
+    def rewrite(self, file: BinaryIO, filler: BatchFiller, suffix: str) -> None:
         """Write a copy in the same format, with the gaps filled."""
         self.write(self.filled(filler), file, suffix, self)
 
@@ -89,7 +87,7 @@ class Source(ABC):
         return []
 
     def mark(self, name: str, markers: Iterable[Any]) -> None:
-        """Read the library's `missing_values` as --na would."""
+        """Add the markers of a model or of --missing-values to those of --na."""
         self.markers[name] = {str(m).removesuffix(".0"): "" for m in markers} | self.markers[name]
 
     @cached_property
@@ -99,11 +97,11 @@ class Source(ABC):
         for given in self.flags.na:
             names, marker = self.names, given
             if pair := re.fullmatch(r"(.*[^<>])=(.*)", given):  # <=0.3 is a marker as a whole
-                sure = bool(NUMERAL.fullmatch(pair[2]))  # and so is x=y, without a column x
-                other = resolve([pair[1]], self.flags.beside, "--na", strict=False)
-                own = resolve([pair[1]], self.names, "--na", strict=sure and not other)
-                if own or other:
-                    names, marker = own, pair[2]
+                # So is x=y, if there is no column x. In x=99, x has to be a column.
+                in_input = resolve([pair[1]], self.flags.input_columns, "--na", strict=False)
+                strict = bool(NUMERAL.fullmatch(pair[2])) and not in_input
+                if (columns := resolve([pair[1]], self.names, "--na", strict)) or in_input:
+                    names, marker = columns, pair[2]
             for name in names:
                 found[name][marker] = given
         return found

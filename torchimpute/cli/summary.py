@@ -3,7 +3,7 @@
 import re
 import sys
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -66,8 +66,8 @@ def markers(source: Source, used: Iterable[Label]) -> list[str]:
 
 
 def suspects(columns: Sequence[Column], x: np.ndarray) -> list[str]:
-    """Values of the reference that may be gaps or slips. x has the used `columns`."""
-    notes, lows, zeros = [], Counter[float](), []
+    """Values of the reference that may be gaps or typing errors. x has the used `columns`."""
+    notes, zeros = [], []
     for column, values in zip(columns, x.T, strict=True):
         notes += alike(column.name, column.categories)
         for word in [c for c in column.categories if PLACEHOLDER.fullmatch(str(c))][:1]:
@@ -77,14 +77,7 @@ def suspects(columns: Sequence[Column], x: np.ndarray) -> list[str]:
             )
         values = values[~np.isnan(values)]
         if column.role == "number" and len(values):
-            lows[values.min()] += values.min() <= -9
             zeros += [column.name] * _has_stray_zeros(values)
-    for low, count in lows.most_common(1):
-        if count >= 3:
-            notes.append(
-                f"{low:g} is the least value of {count} columns; if it marks gaps, pass "
-                f"--na {low:g}."
-            )
     if zeros:
         notes.append(
             f"Zeros lie far below all other values in {listing(zeros)}; if they mark gaps, pass "
@@ -118,11 +111,14 @@ def fold(word: object) -> str:
     return "".join(unicodedata.normalize("NFKC", str(word)).casefold().split()).rstrip(".\0")
 
 
-def say(lines: list[str], alone: dict[str, str], notes: Iterable[str]) -> None:
+def say(
+    lines: list[str], alone: dict[str, str], notes: Iterable[str], fitted_earlier: bool
+) -> None:
     lines = lines + [f"Left alone: {group}." for group in by_reason(alone, 20)]
     if {CODES, FREE_TEXT, IDENTIFIERS, TICKS}.intersection(alone.values()):
+        when = " when you fit the model" * fitted_earlier
         lines.append(
-            "To have such a column used and filled, name it in --categorical or --numeric."
+            f"To have such a column used and filled, name it in --categorical or --numeric{when}."
         )
     lines += dict.fromkeys(notes)
     if lines:

@@ -15,9 +15,7 @@ from torch import Tensor
 from .._core.temporal.clock import Keys
 from .._core.twins import occurrences
 from .._model.fitted import Fitted
-from .._tables import frames
 from .._tables.arrays import Rows
-from .source import Source
 
 
 class Spans(NamedTuple):
@@ -34,15 +32,14 @@ class Windows:
 
     def __init__(
         self,
-        source: Source,
         fitted: Fitted,
-        keys: tuple[list[str], list[str]],
+        keys: Callable[[], Iterator[Keys]],  # reads the file's times and units from the start
         tables: Iterator[Rows],
         solve: Callable[[Rows, int], tuple[Tensor, ...]],  # for rows, and the number of the first
     ) -> None:
-        self.source, self.fitted, self.keys, self.solve = source, fitted, keys, solve
+        self.fitted, self.keys, self.solve = fitted, keys, solve
         self._results = self._fill(
-            rows._replace(keys=own) for rows, own in zip(tables, self._keys(), strict=True)
+            rows._replace(keys=own) for rows, own in zip(tables, keys(), strict=True)
         )
         self._ready: list[Tensor] = []
 
@@ -54,12 +51,6 @@ class Windows:
             [part[cut] for part in self._ready] for cut in (slice(count), slice(count, None))
         )
         return tuple(taken)
-
-    def _keys(self) -> Iterator[Keys]:
-        (time, group), start = self.keys, 0
-        for table in self.source.keys([*time, *group]):
-            yield self.fitted.read.keys(frames.wrap(table), time, group, start)
-            start += len(table)
 
     def _fill(self, batches: Iterator[Rows]) -> Iterator[list[Tensor]]:
         needs, held = self._needs(), dict[int, Rows]()
@@ -81,7 +72,7 @@ class Windows:
         """For each batch, the first and the last batch that its fills depend on; (batches, 2)."""
         context = self.fitted.model.context
         assert context is not None
-        found = [_spans(number, keys) for number, keys in enumerate(self._keys())]
+        found = [_spans(number, keys) for number, keys in enumerate(self.keys())]
         needs = np.arange(len(found))[:, None].repeat(2, 1)
         spans = Spans(*map(np.concatenate, zip(*found, strict=True)))
         _, unit, counts = np.unique(spans.unit, return_inverse=True, return_counts=True)

@@ -20,6 +20,7 @@ from .cells import MARKERS, Cells, Notation, Profile, as_exact, exact_type, thre
 from .layout import HEAD, find_dialect, find_layout, is_blank
 from .misreadings import find_decimal, refuse_strays, refuse_thousands, words_to_keep
 from .records import Record
+from .totals import ColumnSum, find_total
 from .values import as_text_takes
 
 BATCH_CHARACTERS = 2**24
@@ -43,6 +44,7 @@ class TextFile(Source):
         self._words: dict[str, set[str]] = {}  # by column, default markers that are categories
         self._exact: dict[str, pa.DataType] = {}
         self._empty_rows: list[int] = []  # for each, the rows of data above it
+        self._total_line: int | None = None  # of a row that adds up the others
         given = (text.strip() for na in flags.na for text in (na, na.rpartition("=")[2]))
         self.layout = layout = find_layout(self.head(), flags, {"", *self._defaults, *given})
         self.names, self.named = layout.names, layout.header is not None
@@ -188,7 +190,7 @@ class TextFile(Source):
         for record in self.records(layout.skip):
             batch.records.append(record)
             size += len(record.raw)
-            if record.line == layout.header or is_blank(record):
+            if record.line in (layout.header, self._total_line) or is_blank(record):
                 apart = record.line != layout.header and bool(batch.data or footer)
             elif record.line in self.totals or layout.could_be_footer(record, apart):
                 footer.append(record)
@@ -228,18 +230,20 @@ class TextFile(Source):
             return self._profiles
         profiles, quoted = {name: Profile() for name in names}, set[str]()
         others = {name: Profile() for name in self.names if name not in profiles}
-        doubts: dict[int, tuple[int, str]] = {}
+        ambiguous: dict[int, tuple[int, str]] = {}
+        sums, self.rows, self._empty_rows = {name: ColumnSum() for name in names}, 0, []
         with reading(self.label), bar(self.flags, "reading") as progress:
             if not self.decimal:
                 sep = self.dialect.sep
                 batches = islice(self.batches(), 1 if sep == "," else None)
-                self.decimal, doubts = find_decimal((b.data for b in batches), self.flags)
+                self.decimal, ambiguous = find_decimal((b.data for b in batches), self.flags)
                 if self.decimal == sep:
                     self.notes.append("Commas inside quoted numbers are decimal marks (--decimal).")
             for batch in self.batches():
                 lines = [record.line for record in batch.data]
                 for name, cells in self._read(batch, names).items():
                     profiles[name].add(cells, lines, self.decimal)
+                    sums[name].add(cells.numbers, lines)
                 if any(own.words and own.markers["NA"] for own in profiles.values()):
                     # Whether that is a value depends on how the whole file writes its gaps.
                     quoted.update(self._quoting_na(batch))
@@ -249,9 +253,11 @@ class TextFile(Source):
                 self._empty_rows += (self.rows + np.searchsorted(lines, blanks)).tolist()
                 self.rows += len(lines)
                 progress.update(len(lines))
-            for j, (line, cell) in doubts.items():
+            for j, (line, cell) in ambiguous.items():
                 if self.names[j] in profiles:
                     refuse_thousands(line, cell, self.dialect.sep, profiles[self.names[j]])
+        if self._sets_total_aside(sums, profiles):
+            return self._profile(names)
         if empty := len(self._empty_rows):
             self.notes.append(f"Rows with nothing in any cell stay empty: {empty:,}.")
         if self._footer:
@@ -274,6 +280,17 @@ class TextFile(Source):
         self.marked.update({name: set(own.markers) - {""} for name, own in profiles.items()})
         self._profiles = profiles
         return profiles
+
+    def _sets_total_aside(self, sums: dict[str, ColumnSum], profiles: dict[str, Profile]) -> bool:
+        if self._total_line or 0 in self.flags.ignore_lines:
+            return False
+        self._total_line = find_total((own, profiles[name].places) for name, own in sums.items())
+        if self._total_line:
+            self.notes.append(
+                f"Line {self._total_line} adds up the other rows, so it is not read or filled; "
+                "pass --ignore-lines 0 if it is data."
+            )
+        return self._total_line is not None
 
     def _quoting_na(self, batch: Batch) -> Iterator[str]:
         """The columns that have "NA" in quotes, in the first rows where any has."""

@@ -1,9 +1,11 @@
 """Delimited text as records that remember their spelling, so that single cells can be replaced."""
 
 import csv
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from copy import copy
+from itertools import chain, tee
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 BOM = "\ufeff"
 LONGEST_CELL = 2**24  # characters; an unclosed quote is found before it fills the memory
@@ -28,20 +30,18 @@ class Dialect(NamedTuple):
 
         def lines() -> Iterator[str]:
             with path.open(encoding=self.encoding, newline="") as file:
-                for number, text in enumerate(file, 1):
-                    hidden = not taken and (number <= skip or number in ignored)
+                (texts,), hidden_until = tee(file, 1), skip
+                for number, text in enumerate(texts, 1):
+                    bare = text.removeprefix(BOM) if number == 1 else text
+                    if not taken and number > hidden_until and number in ignored:
+                        hidden_until = (
+                            number - 1 + self._lines_of_record(chain([bare], copy(texts)))
+                        )
                     taken.append(text)
-                    yield "" if hidden else text.removeprefix(BOM) if number == 1 else text
+                    yield "" if number <= hidden_until else bare
 
         csv.field_size_limit(LONGEST_CELL)
-        reader = csv.reader(
-            lines(),
-            delimiter=self.sep,
-            quotechar=self.quote or None,
-            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
-            skipinitialspace=True,
-            strict=strict,
-        )
+        reader = self._reader(lines(), strict)
         line = 1
         try:
             for cells in reader:
@@ -84,6 +84,25 @@ class Dialect(NamedTuple):
             end = start + len(cell) + (cell.count(self.quote) + 2 if quoted else 0)
             spans.append((start, end, quoted))
         return spans
+
+    def _reader(self, lines: Iterable[str], strict: bool) -> Any:
+        return csv.reader(
+            lines,
+            delimiter=self.sep,
+            quotechar=self.quote or None,
+            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=strict,
+        )
+
+    def _lines_of_record(self, lines: Iterable[str]) -> int:
+        """Quoted line breaks belong to the first record, but a stray quote ends with its line."""
+        reader = self._reader(lines, strict=True)
+        try:
+            next(reader)
+        except csv.Error:
+            return 1
+        return reader.line_num
 
     def _spell(self, cell: str, quoted: bool) -> str:
         if not quoted and not any(mark in cell for mark in self.sep + self.quote + "\r\n"):
