@@ -1,70 +1,165 @@
-"""Check and time the CUDA path, beside a plain torch baseline and KNNImputer, in five minutes.
+"""Check and time the CUDA path, the most valuable job first, in under eight minutes.
 
-Usage: python benchmarks/gpu.py [--device cpu] [--small] [--only NAME ...] [--tiles]
+It needs a checkout, torch, NumPy and SciPy, and no installation or network. Results go to
+results.json as they come, beside the profiles. The exit status is 1 unless every job passes.
 
-The tables are float32, with 32 columns and 20% missing. Each contender runs in a process of its
-own, so a crash or a hang stops no other. It climbs through subsamples of each job for as long as
-it has time, and every ratio compares two runs of the same size: nothing is extrapolated.
+To add a job, write a generator that takes the parsed arguments and yields a dict for each result,
+and list it in JOBS. Tables of 17 to 32 columns share the kernels that the first job compiles.
 """
 
 import argparse
-import json
+import platform
 import statistics
-import subprocess
 import sys
 import time
-from collections import Counter
 from functools import partial
+from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
-from unittest import mock
 
 import numpy as np
+import supervisor
 import torch
-from generators import surface, with_gaps
+from generators import sensors, surface, with_gaps
+from supervisor import Job
+from torch.profiler import DeviceType, ProfilerActivity
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]  # a checkout is enough
 
 import oracle  # noqa: E402
 
-from torchimpute import Imputer  # noqa: E402
-from torchimpute._model.fill import Filler  # noqa: E402
+from torchimpute import Imputer, impute  # noqa: E402
+
+SECONDS = 435  # for all the jobs, which leaves time to import torch from a cold disk
+COLUMNS = 32
+CHECKED_ROWS = 8  # the oracle takes a second for a row against a million
+TOLERANCE = 1e-4  # in standard deviations
 
 
-class Job(NamedTuple):
-    method: str
-    rows: int | None  # None where the reference fills its own gaps
-    reference: int
-    fitted: bool  # whether the fit comes before the clock starts
-    target: str  # on an H100
+def agreement(run):
+    """The default method against the oracle, and then against the whole fit on the CPU."""
+    yield machine(run.device)
+    _, x = table(run, 10_000)
+    x = x.double()
+    seconds, imputer = timed(lambda: Imputer().fit(x), run)
+    yield {"what": "first fit, with any compiling", "seconds": seconds}
+    yield against_oracle(imputer, x[: 4 * CHECKED_ROWS])
+    expected = impute(x.cpu(), backend="torch")
+    for backend in ["auto", "triton", "torch"] if x.is_cuda else ["auto"]:
+        yield compared(f"{backend} against the CPU", impute(x, backend=backend), expected)
 
 
-JOBS = {
-    "rlls": Job("rlls", 100_000, 1_000_000, False, "0.5 s, and 5x the baseline"),
-    "layer": Job("auto", 256, 50_000, True, "2 ms"),
-    "default": Job("auto", None, 1_000_000, False, "10 s, and the aim is 3 s"),
-}
-SECONDS = {"triton": 115, "torch": 80, "baseline": 50, "KNNImputer": 40}  # until it is stopped
-SHARES = 0.01, 0.03, 0.1, 0.3, 1.0  # of the rows on both sides, so each has ten times the pairs
-PEERS = "baseline", "KNNImputer"
-CHECKED_ROWS = 8
-TOLERANCE = 1e-4  # in deviations
+def default(run):
+    """The main job. The smaller table leaves a time if the larger one fails."""
+    if not run.small:
+        yield from fit_and_fill(run, 100_000, "auto")
+    yield from fit_and_fill(run, 1_000_000, "auto", target_seconds=10)
 
 
-def tables(job, share, device):
-    """(truth, x, reference): rows near a curved surface of 12 dimensions."""
-    count, rows = (max(160, int(n * share)) for n in (job.reference, job.rows or job.reference))
-    truth = surface(count + rows, 32, 12)
-    truth, holed = (torch.from_numpy(x).to(device) for x in (truth, with_gaps(truth)))
-    if job.rows is None:
-        return truth[:rows], holed[:rows], holed[:rows]
-    return truth[:rows], holed[:rows], (holed if job.method == "auto" else truth)[rows:]
+def layer(run):
+    """A batch of 256 rows through a fitted layer."""
+    truth, x = table(run, 50_000)
+    imputer, batch = Imputer(draw=True).fit(x[256:]).eval(), x[:256]
+    size = f"256 against {len(x) - 256:,}"
+    yield against_oracle(imputer, batch[:CHECKED_ROWS])
+    seconds, filled = median_time(lambda: imputer(batch), run)
+    yield {"what": f"fill {size}", "seconds": seconds, "target_seconds": 0.002}
+    yield accuracy(filled, truth[:256], batch)
+    seconds, _ = median_time(lambda: imputer(batch.clone().requires_grad_()).sum().backward(), run)
+    yield {"what": "fill and backward", "seconds": seconds}
+    yield {"what": "draw", "seconds": median_time(lambda: imputer.train()(batch), run)[0]}
+
+
+def profiles(run):
+    """A job of its own, so that a profiler that fails costs no timing."""
+    _, x = table(run, 1_000_000)
+    imputer, batch = Imputer().fit(x[-50_000:]), x[:256]
+    imputer(batch)
+    yield profile(lambda: imputer(batch), run, "layer")
+    for rows in [x] if run.small else [x[: len(x) // 10], x]:  # the second replaces the first
+        yield profile(partial(impute, rows), run, "default") | {"rows": len(rows)}
+
+
+def host(run):
+    """An array on the host, streamed through the device."""
+    _, x = table(run, 1_000_000)
+    imputer, array = Imputer(device=run.device).fit(x[: len(x) // 10]), x.cpu().numpy()
+    seconds, expected = timed(lambda: imputer(x), run)
+    yield {"what": f"fill {len(x):,} on the device", "seconds": seconds}
+    seconds, filled = timed(lambda: imputer(array), run)
+    yield {"what": f"fill {len(x):,} from the host", "seconds": seconds}
+    yield compared("host against device", filled, expected)
+
+
+def sequences(run):
+    """A batch of 64 series of 48 steps through a fitted layer."""
+    count = 4 if run.small else 64
+    truth = sensors(48, COLUMNS, 5 * count).astype(np.float32)
+    truth, x = (torch.from_numpy(each).to(run.device) for each in (truth, with_gaps(truth)))
+    seconds, imputer = timed(lambda: Imputer(time=True).fit(x[count:]), run)
+    yield {"what": f"fit {4 * count} series", "seconds": seconds}
+    seconds, filled = median_time(lambda: imputer(x[:count]), run)
+    yield {"what": f"fill {count} series", "seconds": seconds}
+    yield accuracy(filled, truth[:count], x[:count])
+
+
+def paper(run):
+    """The paper's method with a complete reference, beside the obvious way to write it in torch."""
+    truth, x = table(run, 1_100_000)
+    count = len(x) // 11
+    reference, x = truth[count:], x[:count]
+    ours, few = partial(impute, reference=reference, method="rlls"), x[:CHECKED_ROWS]
+    expected = oracle.published(few.cpu().numpy(), reference.cpu().numpy(), "rlls", 20)[0]
+    yield compared("against the oracle", ours(few), expected)
+    seconds, filled = timed(lambda: ours(x), run)
+    size = f"{count:,} against {len(reference):,}"
+    yield {"what": f"fit and fill {size}", "seconds": seconds, "target_seconds": 0.5}
+    yield accuracy(filled, truth[:count], x)
+    baseline(few, reference)  # loads its libraries
+    slower, _ = timed(lambda: baseline(x, reference), run)
+    yield {"what": "baseline", "seconds": slower, "ratio": slower / seconds, "target_ratio": 5}
+
+
+def plain(run):
+    """The default method without its kernels."""
+    yield from fit_and_fill(run, 100_000, "torch")
+
+
+JOBS = [
+    Job(agreement, 150),
+    Job(default, 120),
+    Job(layer, 40),
+    Job(profiles, 70),
+    Job(host, 30),
+    Job(sequences, 40),
+    Job(paper, 70),
+    Job(plain, 50),
+]
+
+
+def table(run, rows):
+    """Float32 rows near a curved surface of 12 dimensions, whole and with 20% missing."""
+    truth = surface(max(500, rows // 2000) if run.small else rows, COLUMNS, 12)
+    return [torch.from_numpy(each).to(run.device) for each in (truth, with_gaps(truth))]
+
+
+def fit_and_fill(run, rows, backend, **target):
+    truth, x = table(run, rows)
+    if x.is_cuda:
+        torch.cuda.reset_peak_memory_stats(run.device)
+    seconds, filled = timed(lambda: impute(x, backend=backend), run)
+    peak = {"peak_GiB": torch.cuda.max_memory_allocated(run.device) / 2**30} if x.is_cuda else {}
+    yield {"what": f"fit and fill {len(x):,} x {COLUMNS}", "seconds": seconds, **target, **peak}
+    yield accuracy(filled, truth, x)
+    fit, imputer = timed(lambda: Imputer(backend=backend).fit(x), run)
+    fill, _ = timed(lambda: imputer(x), run)
+    yield {"what": "again, in two calls", "fit_seconds": fit, "fill_seconds": fill}
+    yield against_oracle(imputer, x[:CHECKED_ROWS])
 
 
 def baseline(x, reference, k=20):
     """Ridge with GCV by `cdist`, `topk` and `svd`. Its distances take the mean, 0, for a gap."""
-    reference, filled = reference.nan_to_num(), []
+    filled = []
     for part in x.split(max(1, 2**30 // len(reference))):
         missing, z = part.isnan()[:, None], part.nan_to_num()
         near = reference[torch.cdist(z, reference).topk(k, largest=False).indices]
@@ -80,188 +175,84 @@ def baseline(x, reference, k=20):
     return torch.cat(filled)
 
 
-def fit(name, job, reference):
-    """A function that fills rows from the reference."""
-    if name == "baseline":
-        return partial(baseline, reference=reference)
-    if name == "KNNImputer":
-        from sklearn.impute import KNNImputer
-
-        peer = KNNImputer(n_neighbors=20).fit(reference.numpy())
-        return lambda x: torch.from_numpy(peer.transform(x.numpy()))
-    return Imputer(method=job.method, backend=name).fit(reference)
+def against_oracle(imputer, x):
+    expected = oracle.default(x.cpu().numpy(), oracle.learnt(imputer))[0]
+    return compared(f"{len(x)} rows against the oracle", imputer(x), expected)
 
 
-def timed(work, device):
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda device: None
-    wait(device)
+def compared(what, found, expected):
+    difference = float((torch.as_tensor(found).cpu() - torch.as_tensor(expected).cpu()).abs().max())
+    failure = {} if difference <= TOLERANCE else {"failure": f"{what}: off by {difference:.1e}"}
+    return {"what": what, "difference": difference, **failure}
+
+
+def accuracy(filled, truth, x):
+    """Every row's error, which catches a fault in rows that the oracle has no time for."""
+    gaps, means = x.isnan(), truth.flatten(0, -2).mean(0)
+    rmse, of_means = (
+        float((each - truth)[gaps].square().mean() ** 0.5) for each in (filled, means)
+    )
+    failure = {} if rmse < 0.7 * of_means else {"failure": "little better than column means"}
+    return {"what": "error", "rmse": rmse, "rmse_of_means": of_means, **failure}
+
+
+def timed(work, run):
+    wait = torch.cuda.synchronize if run.device.type == "cuda" else lambda device: None
+    wait(run.device)
     start = time.perf_counter()
     result = work()
-    wait(device)
+    wait(run.device)
     return time.perf_counter() - start, result
 
 
-def staged(work, device):
-    """The seconds in all and in each stage, with a wait for the device around every stage."""
-    spent, stages = Counter(), ("find_neighbors", "guess")
-    plain = {name: getattr(Filler, name) for name in stages}
-
-    def clocked(name):
-        def stage(*arguments):
-            seconds, result = timed(partial(plain[name], *arguments), device)
-            spent["search" if name == "find_neighbors" else "estimate"] += seconds
-            return result
-
-        return stage
-
-    with mock.patch.multiple(Filler, **{name: clocked(name) for name in stages}):
-        seconds, _ = timed(work, device)
-    return seconds, {**spent, "other": seconds - spent.total()} if spent else {}
+def median_time(work, run):
+    """Of up to 51 calls or two seconds' worth, after one call that may compile."""
+    result, times = work(), []
+    while len(times) < (1 if run.small else 51) and sum(times) < 2:
+        times.append(timed(work, run)[0])
+    return statistics.median(times), result
 
 
-def deviation(imputer, job, x, reference, filled):
-    """The largest difference from the float64 NumPy oracle, over the first few rows."""
-    x, filled = x[:CHECKED_ROWS].cpu().numpy(), filled[:CHECKED_ROWS].cpu().numpy()
-    if job.method == "rlls":
-        expected = oracle.published(x, reference.cpu().numpy(), "rlls", 20)[0]
-    else:
-        expected = oracle.default(x, oracle.learnt(imputer))[0]
-    return float(np.abs(filled - expected).max())
+def profile(work, run, name):
+    """Write where the time goes on the device and on the host, and count launches and waits."""
+    on_card = run.device.type == "cuda"
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_card]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profiler:
+        seconds, _ = timed(work, run)
+    events, path = profiler.key_averages(), run.out / f"profile-{name}.txt"
+    orders = [*["self_device_time_total"] * on_card, "self_cpu_time_total"]
+    tables = (events.table(sort_by=by, row_limit=40, max_name_column_width=80) for by in orders)
+    path.write_text("\n".join(tables))
+    kernels = [event for event in events if event.device_type == DeviceType.CUDA]
+    counts = {
+        "device_seconds": sum(event.self_device_time_total for event in kernels) / 1e6,
+        "launches": sum(event.count for event in kernels),
+        "waits": sum(event.count for event in events if event.key.endswith("Synchronize")),
+    }
+    return {"what": path.name, "seconds": seconds, **(counts if on_card else {})}
 
 
-def measure(name, job, share, device):
-    truth, x, reference = tables(job, share, device)
-    ready = fit(name, job, reference) if job.fitted else None
-
-    def work():
-        filler = ready or fit(name, job, reference)
-        return filler, filler(x)
-
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    seconds, (filler, filled) = timed(work, device)
-    facts = {"size": [len(x), len(reference)]}
-    facts["rmse"] = float((filled - truth)[x.isnan()].square().mean().sqrt())
-    if device.type == "cuda":
-        facts["peak"] = torch.cuda.max_memory_allocated(device)
-    again, facts["stages"] = staged(work, device)
-    seconds = min(seconds, again)  # the first run may have imported or compiled
-    if job.fitted and seconds < 0.05:
-        seconds = statistics.median(timed(work, device)[0] for _ in range(21))
-    if name not in PEERS:
-        facts["deviation"] = deviation(filler, job, x, reference, filled)
-    return facts | {"seconds": seconds}
-
-
-def compete(name, shares, device):
-    """Print a line of JSON for each run, and go on to the next job after an error."""
-    for label, job in JOBS.items():
-        try:
-            for share in shares[-1:] if job.fitted else shares:
-                facts = measure(name, job, share, device)
-                print(json.dumps({"job": label, "share": share, **facts}), flush=True)
-                if facts["seconds"] > SECONDS[name] / 50:  # the next would take 20 times that
-                    break
-        except Exception as error:
-            failure = f"{type(error).__name__}: {error}"
-            print(json.dumps({"job": label, "failure": failure}), flush=True)
-
-
-def collect(name):
-    """A contender's runs, with a failure for each job that it did not reach."""
-    command = [sys.executable, __file__, *sys.argv[1:], "--worker", name]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as worker:
-        try:
-            output, _ = worker.communicate(timeout=SECONDS[name])
-            end = f"its process ended with status {worker.returncode}"
-        except subprocess.TimeoutExpired:
-            worker.kill()
-            output, end = worker.communicate()[0], f"stopped after {SECONDS[name]} s"
-    runs = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    unfinished = JOBS.keys() - {run["job"] for run in runs}
-    return runs + [{"job": label, "failure": end} for label in unfinished]
-
-
-def size(run):
-    return "{:,} x {:,}".format(*run["size"]) + (" (SUBSAMPLE)" if run["share"] < 1 else "")
-
-
-def report(label, results):
-    """Print one job's results, and return whether every contender ran and agreed."""
-    sound, runs = True, {}
-    print(f"\n{label}: the target on an H100 is {JOBS[label].target}")
-    for name, lines in results.items():
-        lines = [line for line in lines if line["job"] == label]
-        runs[name] = {line["share"]: line for line in lines if "share" in line}
-        for line in lines:
-            if "failure" in line:
-                print(f"  {name:11}FAILED: {line['failure']}")
-                sound = False
-    for name, own in runs.items():
-        if not own:
-            continue
-        run = own[max(own)]
-        peak = f", peak {run['peak'] / 2**30:.2f} GiB" if "peak" in run else ""
-        print(f"  {name:11}{run['seconds']:.4g} s at {size(run)}, RMSE {run['rmse']:.3f}{peak}")
-        if name in PEERS:
-            continue
-        worst = np.max([each["deviation"] for each in own.values()])
-        sound &= bool(worst <= TOLERANCE)
-        verdict = "agrees with" if worst <= TOLERANCE else "FAILED: differs from"
-        print(f"{'':13}{verdict} float64: {worst:.1e} on {CHECKED_ROWS} rows")
-        print(" " * 13 + ", ".join(f"{stage} {t:.3g} s" for stage, t in run["stages"].items()))
-        for peer in PEERS:
-            if common := own.keys() & runs.get(peer, {}).keys():
-                ours, theirs = own[max(common)], runs[peer][max(common)]
-                print(f"{'':13}{theirs['seconds'] / ours['seconds']:.3g}x {peer} at {size(ours)}")
-    return sound
-
-
-def try_tiles(device):
-    """Time the Triton search under other tiles, for `scan.TILES`."""
-    from torchimpute._kernels.triton import scan
-    from torchimpute._kernels.triton.search import Search
-
-    _, x, reference = tables(JOBS["rlls"], 1.0, device)
-    wanted, known = x[:20_000].isnan(), torch.rand_like(reference) < 0.8
-    question = x[:20_000].nan_to_num().double(), (~wanted).double(), wanted
-    search = partial(Search(reference.double(), known, 65), *question, 2**32)
-    for tile in [
-        *((128, 64, 8, stages, registers) for stages in (2, 3, 4) for registers in (128, 255)),
-        *((64, 64, 4, 2, 128), (64, 64, 4, 3, 168), (128, 32, 4, 3, 168), (128, 64, 4, 3, 255)),
-        *((128, 128, 8, 2, 255), (256, 64, 8, 3, 255), (256, 64, 16, 3, 128)),
-    ]:
-        scan.TILES[32] = scan.Tile(*tile)
-        try:
-            seconds = min(timed(search, device)[0] for _ in range(3))
-            outcome = f"{len(wanted) * len(known) / seconds / 1e9:.0f} G pairs/s"
-        except Exception as error:
-            outcome = f"FAILED: {error}"
-        print(f"{scan.TILES[32]}: {outcome}", flush=True)
+def machine(device):
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    installed = {each.name.lower(): each.version for each in metadata.distributions()}
+    versions = {name: installed.get(name) for name in ("torch", "triton", "numpy")}
+    return {"device": name, "python": platform.python_version(), **versions}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", type=torch.device, default="cuda")
-    parser.add_argument("--small", action="store_true", help="a tiny subsample, to try the script")
-    parser.add_argument("--only", nargs="+", choices=SECONDS, help="the contenders to run")
-    parser.add_argument("--tiles", action="store_true", help="time other tiles for the search")
-    parser.add_argument("--worker", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    on_card = args.device.type == "cuda"
-    if on_card and not torch.cuda.is_available():
+    parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu", help="for the results")
+    parser.add_argument("--only", nargs="+", choices=[job.name for job in JOBS], metavar="JOB")
+    parser.add_argument("--small", action="store_true", help="tiny tables, to try the script")
+    run = parser.parse_args()
+    if run.device.type == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no CUDA device; without one, try --device cpu --small")
-    if args.tiles:
-        return try_tiles(args.device)
-    if args.worker:
-        device = torch.device("cpu") if args.worker == "KNNImputer" else args.device
-        return compete(args.worker, [0.0002] if args.small else SHARES, device)
-    hardware = torch.cuda.get_device_name(args.device) if on_card else "CPU"
-    print(f"{hardware}, torch {torch.__version__}", flush=True)
-    names = args.only or [name for name in SECONDS if on_card or name != "triton"]
-    results = {name: collect(name) for name in names}
-    verdicts = [report(label, results) for label in JOBS]
-    return int(not all(verdicts))
+    run.out.mkdir(parents=True, exist_ok=True)
+    jobs = [job for job in JOBS if not run.only or job.name in run.only]
+    passed = supervisor.run(jobs, run, run.out / "results.json", SECONDS)
+    print(f"The results and profiles are in {run.out}")
+    return int(not passed)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from torchimpute._core.estimators.wide.estimator import ColumnNeighbors
 from torchimpute._kernels import cpu
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+CUDA_SELECTION = "tests/test_every_feature.py"
 
 # The packages of the extras, by the names under which they are imported.
 OPTIONAL = {
@@ -39,7 +40,17 @@ def pytest_pycollect_makemodule(module_path, parent):
     return ModuleWithOptionalImports.from_parent(parent, path=module_path)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cuda", action="store_true", help=f"run {CUDA_SELECTION} on a CUDA device")
+
+
 def pytest_configure(config):
+    if config.getoption("cuda"):
+        if not torch.cuda.is_available():  # or every test would skip, and the run would pass
+            raise pytest.UsageError(
+                f"--cuda needs a CUDA device; torch {torch.__version__} has none"
+            )
+        config.args = [str(config.rootpath / CUDA_SELECTION)]
     gc.set_threshold(50_000)  # tracing and compiling make millions of objects that stay alive
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each child process parses the package anew
     paths = str(config.rootpath), os.environ.get("PYTHONPATH")  # the checkout need not be installed
@@ -48,8 +59,10 @@ def pytest_configure(config):
         os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
-def pytest_collection_modifyitems(items):
-    """One worker starts on the tests that need no Numba, while the other compiles its kernels."""
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("cuda"):
+        items[:] = filter(on_cuda, items)
+    # One worker starts on the tests that need no Numba, while the other compiles its kernels.
     items.sort(key=lambda item: not item.get_closest_marker("without_numba"))
 
 
