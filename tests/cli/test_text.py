@@ -89,7 +89,7 @@ def test_every_form_gets_the_same_fills_and_keeps_its_bytes(shell, filled, form)
 @pytest.mark.parametrize(
     ("marker", "flags"),
     [(marker, []) for marker in ("NA", "?", "NaN", "null", " ", "#N/A")]
-    + [("-200", ["--na", "-200"]), ("-200.0", ["--na", "-200"]), ("gone", ["--na", "gone"])],
+    + [("-200", ["--na", "-200"]), ("-200.0", ["--na", "-200"]), ("--", ["--na=--"])],
 )
 def test_markers(shell, filled, marker, flags):
     marked = with_cells(lambda cell: cell or marker)(ROWS)
@@ -224,7 +224,10 @@ def test_files_without_a_table(shell, text, words):
     ("text", "words"),
     [
         ("k,x\na,1\na,2\nb,3\nTotal,6\n", "footer from line 5"),
-        *((f"k,x\na,1\na,2\n{w},3\n", f"--na={w!r}") for w in ("-", ".", "\\N", "#VALUE!")),
+        *(
+            (f"k,x\na,1\na,2\n{w},3\n", f"{w!r} is read as a category")
+            for w in ("-", ".", "\\N", "#VALUE!")
+        ),
         ("a,b\n" + "".join(f"{i}e6,{i % 3 and i}e6\n" for i in range(1, 30)), "--na 0"),
         ("k,x\nmale,1\nMale,2\nmale,3\n", "'Male' and 'male' count as different"),
         ("a,b\n" + "".join(f"{i % 9 or -999},{i}\n" for i in range(30)), "'a' (-999)"),

@@ -4,6 +4,7 @@ import ast
 import codecs
 import csv
 import re
+import shlex
 import sys
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
@@ -46,12 +47,25 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     given = vars(flags)
     flags.options = {f.name: given.pop(f.name) for f in fields(Options) if f.name in given}
     flags.progress = flags.options.setdefault("progress", sys.stderr.isatty())
+    flags.na = ["--" if na == [] else na for na in flags.na]  # argparse drops the -- of --na=--
+    flags.ignore_lines = frozenset(flags.ignore_lines)
     flags.input_columns = ()  # set while a reference is read, since flags may name them too
     return flags
 
 
 def flag(option: str) -> str:
     return "--" + option.replace("_", "-")
+
+
+def as_typed(name: str, value: str) -> str:
+    """A flag and its value, for advice that can be pasted into a shell."""
+    quoted = shlex.quote(value) if value.isprintable() else f"${value!r}"
+    return f"{name}{'=' if value.startswith('-') else ' '}{quoted}"
+
+
+def as_column(name: str) -> str:
+    """A column's name as a flag that takes a list of them needs it."""
+    return '"' + name.replace('"', '""') + '"' if "," in name or '"' in name else name
 
 
 def _parser() -> Parser:
@@ -142,8 +156,9 @@ def _add_reading(parser: ArgumentParser) -> None:
     add("--skip", type=_count, metavar="N", help="the number of lines above the table")
     add(
         "--ignore-lines",
-        type=lambda text: frozenset(map(_count, text.split(","))),
-        default=frozenset(),
+        type=lambda text: list(map(_count, text.split(","))),
+        action="extend",
+        default=[],
         metavar="N,N",
         help="lines of IN that are not data, such as units; 0 if no line is a footer or total",
     )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import shlex
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
@@ -24,7 +23,7 @@ from .._tables import frames, reading
 from .._tables.columns import GROUP, TIME, Column, by_reason, listing, passed, used
 from .._tables.streams import DEFAULT_CAP
 from . import summary
-from .arguments import flag, with_numbers
+from .arguments import as_column, as_typed, flag, with_numbers
 from .formats import open_source
 from .formats.npy import ArrayFile
 from .source import Source, bar, resolve
@@ -305,7 +304,7 @@ def _column_options(
         if not orders[name] and kind in (pa.string(), pa.large_string()):
             raise ValueError(
                 f"column {name!r} holds text, whose order is not known; list its levels, as in "
-                f"--ordinal {shlex.quote(name + '=low,mid,high')}"
+                + as_typed("--ordinal", f"{as_column(name)}=low,mid,high")
             )
     if sides := flags.options.get("censored"):
         named = {

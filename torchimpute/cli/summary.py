@@ -19,6 +19,7 @@ from .._tables.columns import (
     listing,
     printable,
 )
+from .arguments import as_typed
 from .filling import Tally
 from .source import Source
 
@@ -73,7 +74,7 @@ def suspects(columns: Sequence[Column], x: np.ndarray) -> list[str]:
         for word in [c for c in column.categories if PLACEHOLDER.fullmatch(str(c))][:1]:
             notes.append(
                 f"In column {column.name!r}, {word!r} is read as a category; if it marks gaps, "
-                f"pass --na={word!r}."
+                f"pass {as_typed('--na', f'{column.name}={word}')}."
             )
         values = values[~np.isnan(values)]
         if column.role == "number" and len(values):
@@ -81,7 +82,7 @@ def suspects(columns: Sequence[Column], x: np.ndarray) -> list[str]:
     if zeros:
         notes.append(
             f"Zeros lie far below all other values in {listing(zeros)}; if they mark gaps, pass "
-            "--na 0, with --columns if other zeros are real."
+            f"--na 0, or {as_typed('--na', f'{zeros[0]}=0')} for one column."
         )
     return notes
 
