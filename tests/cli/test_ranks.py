@@ -16,6 +16,7 @@ from torchimpute.cli import learning
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
+MARKER = "--missing-values=d=-9"
 DIES_IN_ITS_SECOND_PART = """
 import os, signal, sys
 from torchimpute.cli import main
@@ -37,7 +38,7 @@ def data(shell, monkeypatch):
     for part in range(6):
         Path(f"in/site={part % 2}").mkdir(parents=True, exist_ok=True)
         frame = pd.DataFrame(numbers(30 + part, seed=part), columns=list("abcd"))
-        frame.to_parquet(f"in/site={part % 2}/{part}.parquet")
+        frame.fillna({"d": -9}).to_parquet(f"in/site={part % 2}/{part}.parquet")
 
 
 @pytest.fixture
@@ -50,7 +51,7 @@ def one_rank(data, monkeypatch):
 def torchrun(*program):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    job = ["fill", "in", "-o", "out", "--backend=torch", "--max-reference=100"]
+    job = ["fill", "in", "-o", "out", "--backend=torch", "--max-reference=100", MARKER]
     env = os.environ | {"OMP_NUM_THREADS": "1"}
     return subprocess.run([*launch, *program, *job], capture_output=True, text=True, env=env)
 
@@ -75,7 +76,7 @@ def test_a_rerun_finishes_what_a_killed_rank_left(shell, data):
     assert before.items() <= parts("out").items()
     assert Path("out/_SUCCESS").exists() and not list(Path("out").rglob(".*.tmp"))
 
-    shell("fill", "in", "-o", "alone", "--backend=torch", "--max-reference=100")
+    shell("fill", "in", "-o", "alone", "--backend=torch", "--max-reference=100", MARKER)
     assert parts("out").keys() == parts("in").keys()
     pd.testing.assert_frame_equal(pd.read_parquet("out"), pd.read_parquet("alone"), rtol=1e-9)
 

@@ -69,7 +69,7 @@ FLAGS = {
     "placeholder": ("k,b\n" + "x,1\ny,9\n" * 6 + "\\N,1\n", r"--na 'k=\N'", "y,9\nx,1\n"),
     "dashes": ("k,b\n" + "x,1\ny,9\n" * 6 + "--,1\n", "--na k=--", "y,9\nx,1\n"),
     "zeros": (
-        "a,b\n" + numbered(lambda i: f"{i % 2},{1000 + i * (i % 2)}", 24) + "0,0\n",
+        "a,b\n" + numbered(lambda i: f"{i % 2},{1000 + i * (i % 2)}", 24) + "0,0\n" * 2,
         "--na b=0",
         "\n0,1000\n",
     ),

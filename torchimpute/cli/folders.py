@@ -37,7 +37,7 @@ def has_ranks(source: ParquetData, output: str) -> bool:
 
 
 def refuse_torchrun() -> None:
-    """Its ranks would all write one file. A scheduler sets the same variables for any program."""
+    """Its ranks would all write one file. RANK alone proves nothing: schedulers always set it."""
     if dist.is_torchelastic_launched() and os.environ.get("WORLD_SIZE") != "1":
         raise ValueError(
             "ranks only fill Parquet into a folder, and without --time, --group or --draws; run "
@@ -48,8 +48,8 @@ def refuse_torchrun() -> None:
 def check_folder(output: str) -> None:
     """Refuse a folder that holds anything but an earlier output."""
     folder = Path(output).resolve()
-    if output == "-" or folder.is_file():
-        raise ValueError(f"the output is a folder of parts, and {output} is not a folder")
+    if output == "-" or (folder.exists() and not folder.is_dir()):
+        raise ValueError(f"the output is a folder of parts, and {output} is not a folder; name one")
     for path in _files(folder):
         if path.name != DONE and stamp_of(path) is None:
             raise ValueError(
@@ -121,7 +121,7 @@ def fill_on_ranks(
 
 @contextmanager
 def _group(flags: Namespace) -> Iterator[tuple[int, int]]:
-    """Only the model and counts travel, so gloo serves GPUs too."""
+    """Join the ranks. They exchange only the model and counts, so gloo serves GPUs too."""
     dist.init_process_group("gloo", timeout=TIMEOUT)
     flags.progress = flags.options["progress"] = flags.progress and dist.get_rank() == 0
     try:
@@ -191,16 +191,16 @@ def _write(
 
 
 def _stamp(flags: Namespace, digests: list[str], parts: list[Part]) -> str:
-    """A hash of everything that decides the output: the input, the model or its recipe."""
+    """A hash of everything that decides the output: the input, the model and the flags."""
     origin = Path(flags.model or flags.reference or os.devnull)
-    recipe = {
+    job = {
         "version": version("torchimpute"),
         "input": [[part.name, digest] for part, digest in zip(parts, digests, strict=True)],
         "model": [_digest(p) for p in ([origin] if origin.is_file() else _files(origin))],
         "flags": {name: value for name, value in vars(flags).items() if name not in UNSTAMPED},
         "options": {name: value for name, value in flags.options.items() if name not in RUNTIME},
     }
-    return hashlib.sha256(json.dumps(recipe, sort_keys=True, default=sorted).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(job, sort_keys=True, default=sorted).encode()).hexdigest()
 
 
 def _part_stamp(stamp: str, name: str) -> str:

@@ -29,9 +29,17 @@ from .formats.npy import ArrayFile
 from .source import Source, bar, resolve
 
 AT_FILL = (*RUNTIME, "add_indicator")  # the options that a saved model leaves open
-# These name columns, or need an option that does.
-BY_COLUMN: tuple[str, ...] = ("categorical", "ordinal", "missing_values", "censored")
-BY_COLUMN += ("time", "group", "max_gap", "causal")
+# The options that name columns, or need an option that does.
+BY_COLUMN = {
+    "categorical",
+    "ordinal",
+    "missing_values",
+    "censored",
+    "time",
+    "group",
+    "max_gap",
+    "causal",
+}
 
 
 class TrainingData(NamedTuple):
@@ -102,7 +110,6 @@ def training_data(
     categorical = resolve(flags.options.get("categorical"), source.names, "--categorical")
     orders = dict(_by_name(source, flags, "ordinal", chosen))
     source.censored = {n: side for n, (side, *_) in _by_name(source, flags, "censored", chosen)}
-    _mark(source, flags)
     reasons = source.survey(chosen, {*categorical, *orders})
     names = {name: j for j, name in enumerate(name for name in chosen if name not in reasons)}
     alone = {
@@ -143,7 +150,6 @@ def on_device(fitted: Fitted, device: str) -> Fitted:
 
 def model_for(source: Source, flags: Namespace) -> FileModel:
     """The model that `fill` applies to `source`."""
-    _mark(source, flags)
     if flags.model:
         allowed = (*AT_FILL, "snap", "missing_values")
         if fixed := [name for name in flags.options if name not in allowed]:
@@ -264,11 +270,6 @@ def _selected(source: Source, flags: Namespace) -> list[str]:
     return [name for name in source.names if name in wanted]
 
 
-def _mark(source: Source, flags: Namespace) -> None:
-    for name, markers in _by_name(source, flags, "missing_values", source.names):
-        source.mark(name, markers)
-
-
 def _markers_to_save(source: Source, places: dict[str, int]) -> dict[int, list[Any]] | None:
     """Each column's markers as text and as numbers, since a later table may hold either."""
     found = {j: with_numbers([*source.markers[name]]) for name, j in places.items()}
@@ -280,10 +281,7 @@ def _by_name(
 ) -> Iterator[tuple[str, Any]]:
     """The values of a flag such as --censored, for the columns that it names or `every` one."""
     for column, values in flags.options.get(option, ()):
-        strict = not (option == "missing_values" and flags.input_columns)
-        for name in (
-            every if column is None else resolve([column], source.names, flag(option), strict)
-        ):
+        for name in every if column is None else resolve([column], source.names, flag(option)):
             yield name, values
 
 

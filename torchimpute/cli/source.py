@@ -87,13 +87,20 @@ class Source(ABC):
         return []
 
     def mark(self, name: str, markers: Iterable[Any]) -> None:
-        """Add the markers of a model or of --missing-values to those of --na."""
+        """Add a model's markers to those of the flags."""
         self.markers[name] = {str(m).removesuffix(".0"): "" for m in markers} | self.markers[name]
 
     @cached_property
     def markers(self) -> dict[str, dict[str, str]]:
-        """For each column, the markers that --na gives it, each with the flag's own text."""
+        """For each column, the markers that the flags give it, each with its --na if it has one."""
         found: dict[str, dict[str, str]] = {name: {} for name in self.names}
+        for column, values in self.flags.options.get("missing_values", ()):
+            strict = not self.flags.input_columns  # a reference may lack a column of the input
+            names = (
+                resolve([column], self.names, "--missing-values", strict) if column else self.names
+            )
+            for name in names:
+                found[name] |= dict.fromkeys(values, "")
         for given in self.flags.na:
             names, marker = self.names, given
             if pair := re.fullmatch(r"(.*[^<>])=(.*)", given):  # <=0.3 is a marker as a whole
