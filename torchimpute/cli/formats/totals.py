@@ -24,7 +24,7 @@ class ColumnSum:
     def add(self, numbers: np.ndarray, lines: Sequence[int]) -> None:
         self.complete &= not np.isnan(numbers).any()
         numbers = np.nan_to_num(numbers)
-        self.nonzero += np.count_nonzero(numbers)
+        self.nonzero += int(np.count_nonzero(numbers))
         with np.errstate(over="ignore", invalid="ignore"):
             self.total += float(numbers.sum())
             self.squares += float(numbers @ numbers)
@@ -53,7 +53,7 @@ def find_total(columns: Iterable[tuple[ColumnSum, int]]) -> int | None:
             odds[column.line].append(own)
         else:
             against += column.complete
-    for line, own in odds.items():
-        if len(own) >= against and math.prod(own) >= LEAST_ODDS:
+    for line, matches in odds.items():
+        if len(matches) >= against and math.prod(matches) >= LEAST_ODDS:
             return line
     return None
