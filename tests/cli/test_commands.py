@@ -23,7 +23,7 @@ from torchimpute.cli.arguments import parse
 from torchimpute.cli.filling import BatchFiller
 
 X = numbers(80)
-X[:, 3] = (X[:, 3] / 5).round()
+X[:, 3] = (X[:, 3] / 5).round() / 2  # in a file, whole numbers would get whole fills
 EFFECTS = {
     "method": ("--method=rlls", {"method": "rlls"}),
     "n_neighbors": ("--n-neighbors=7", {"n_neighbors": 7}),

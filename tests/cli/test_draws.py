@@ -111,12 +111,14 @@ def test_snap_as_a_flag_in_a_model_and_on_top_of_one(shell):
     table.to_parquet("in.parquet")
     shell("fit", "in.parquet", "-o", "plain")
     shell("fit", "in.parquet", "-o", "snapping", "--snap")
+    # One row of fractions, since a file of whole numbers gets whole fills in any case.
+    pd.concat([table, table.mean().to_frame().T], ignore_index=True).to_parquet("new.parquet")
     for flags, whole in {
-        ("--snap",): True,
+        ("--reference=in.parquet", "--snap"): True,
         ("--model=snapping",): True,
         ("--model=plain", "--snap"): True,
         ("--model=plain",): False,
         ("--model=snapping", "--no-snap"): False,
     }.items():
-        shell("fill", "in.parquet", "-o", "out.parquet", *flags)
-        assert (pd.read_parquet("out.parquet") % 1 == 0).all().all() == whole, flags
+        shell("fill", "new.parquet", "-o", "out.parquet", *flags)
+        assert (pd.read_parquet("out.parquet")[:-1] % 1 == 0).all().all() == whole, flags

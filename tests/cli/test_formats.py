@@ -202,3 +202,62 @@ def test_the_extension_of_the_output_names_its_format(shell):
     shell("fill", "in.npy", "-o", "out.csv")
     shell("fill", "out.csv", "-o", "out.npy")
     np.testing.assert_allclose(np.load("out.npy"), torchimpute.impute(numbers()), rtol=1e-9)
+
+
+def test_parquet_keeps_footer_keys_unless_they_describe_an_old_schema(shell):
+    table, spark = table_of(numbers()), b"org.apache.spark.sql.parquet.row.metadata"
+    with pq.ParquetWriter("in.parquet", table.schema) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata({b"geo": b"{}", spark: b"a b c d"})
+    for flags in ([], ["--std"], ["--draws=2"]):
+        shell("fill", "in.parquet", "-o", "out.parquet", *flags)
+        keys = pq.read_metadata("out.parquet").metadata
+        assert keys[b"geo"] == b"{}" and keys.get(spark) == (None if flags else b"a b c d")
+
+
+@pytest.mark.parametrize("suffix", ["arrow", "arrows"])
+def test_arrow_keeps_its_batches_with_their_metadata_and_its_footer(shell, suffix):
+    table = table_of(numbers())
+    new, more = (pa.ipc.new_file, {"metadata": {"by": "me"}})
+    new, more = (new, more) if suffix == "arrow" else (pa.ipc.new_stream, {})
+    batches = [(21, {b"n": b"1"}), (0, {b"n": b"2"}), (19, None)]
+    with new(f"in.{suffix}", table.schema, **more) as writer:
+        for rows, metadata in batches:
+            writer.write_batch(table.to_batches()[0][:rows], metadata)
+    shell("fill", f"in.{suffix}", "-o", f"out.{suffix}")
+    data = Path(f"out.{suffix}").read_bytes()
+    stream = pa.ipc.open_stream(data[data.index(b"\xff" * 4) :])
+    found = stream.iter_batches_with_custom_metadata()
+    assert [(len(batch), metadata and dict(metadata)) for batch, metadata in found] == batches
+    assert suffix == "arrows" or pa.ipc.open_file(data).metadata == {b"by": b"me"}
+
+
+def test_times_with_a_zone_are_kept_or_refused(shell):
+    table = pa.table({"x": [1.0, None], "at": [datetime.time(10)] * 2})
+    pq.write_table(table, "in.parquet", write_time_adjusted_to_utc=True, store_schema=False)
+    assert "'at' has Parquet's type Time with" in shell.refuses("fill", "in.parquet", "-o", "o.csv")
+    shell("fill", "in.parquet", "-o", "out.parquet")
+    assert "isAdjustedToUTC=true" in str(pq.read_metadata("out.parquet").schema[1].logical_type)
+    pq.write_table(table.set_column(1, "at", [["10:00:00+00"] * 2]), "in.parquet")
+    shell("fill", "in.parquet", "-o", "o.csv")
+    assert pd.read_csv("o.csv")["at"].tolist() == ["10:00:00+00"] * 2
+
+
+def test_an_interval_is_refused_by_name(shell):
+    table = pa.table({"x": [1.0, None], "span": pa.array([bytes(12)] * 2, pa.binary(12))})
+    pq.write_table(table, "in.parquet", store_schema=False)
+    # Arrow cannot write the type. In the footer, field 6 of a column's entry set to 21 declares it.
+    data = Path("in.parquet").read_bytes().replace(b"\x04span\x00", b"\x04span\x25\x2a\x00", 1)
+    size = int.from_bytes(data[-8:-4], "little") + 2
+    Path("in.parquet").write_bytes(data[:-8] + size.to_bytes(4, "little") + b"PAR1")
+    for output in ("out.parquet", "out.arrow", "out.csv"):
+        error = shell.refuses("fill", "in.parquet", "-o", output)
+        assert "column 'span' has Parquet's type Interval" in error
+
+
+def test_a_partition_keeps_its_spelling(shell):
+    table = pa.table({"x": [1.0, None, 2.0], "site": ["007", "7", "12"], "year": [2020] * 3})
+    pq.write_to_dataset(table, "in", partition_cols=["site", "year"])
+    shell("fill", "in", "-o", "out.arrow")
+    out = pa.ipc.open_file("out.arrow").read_all().to_pydict()
+    assert (out["site"], out["year"]) == (["007", "12", "7"], [2020] * 3)

@@ -1,5 +1,8 @@
 """Stata and SPSS: labels and declared missing codes are honoured and kept."""
 
+import datetime
+import re
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -53,11 +56,28 @@ def test_older_stata_files_with_notes(shell, version):
     assert (note in Path("out.dta").read_bytes()) == (version < 13)
 
 
-def test_a_fill_never_becomes_one_of_stata_s_codes(shell):
-    frame = pd.DataFrame({"x": [1.0, 2, 3, 12], "n": pd.array([10, 20, 30, None], "Int8")})
-    frame.to_stata("in.dta", write_index=False)
-    shell("fill", "in.dta", "-o", "out.dta", "--bounds=110,120")
-    assert pd.read_stata("out.dta")["n"].tolist() == [10, 20, 30, 100]
+@pytest.mark.parametrize(("version", "order"), [(114, ">"), (119, "<")])
+@pytest.mark.parametrize(
+    ("fill", "kind"),
+    [(100, "int8"), (104, "int16"), (-128, "int16"), (32_741, "int32"), (3e9, "double")],
+)
+def test_a_stata_byte_widens_and_keeps_its_codes(shell, version, order, fill, kind):
+    frame = pd.DataFrame({"x": [1.5] * 4, "n": np.int8([11, 12, 13, 14]), "word": list("abcd")})
+    labels = {"n": {11: "least"}}
+    frame.to_stata(
+        "in.dta", write_index=False, version=version, byteorder=order, value_labels=labels
+    )
+    data = Path("in.dta").read_bytes()
+    for old, code in ((b"\x0cb", 101), (b"\x0dc", 102), (b"\x0ed", 127)):  # ., .a and .z
+        data = data.replace(old, bytes([code]) + old[1:])
+    Path("in.dta").write_bytes(data)
+    flags = f"--bounds={fill},{fill}", "--columns=x,n", "--no-default-na", "--only=n"
+    said = shell("fill", "in.dta", "-o", "out.dta", *flags).err
+    out, about = pyreadstat.read_dta("out.dta", user_missing=True, output_format="dict")
+    assert out == {"x": [1.5] * 4, "n": [11, fill, "a", "z"], "word": list("abcd")}
+    assert about.readstat_variable_types["n"] == kind
+    assert pd.read_stata("out.dta")["n"].tolist()[:2] == ["least", fill]
+    assert ("Column 'n' is widened from byte to" in said) == (kind != "int8")
 
 
 @pytest.mark.parametrize("more", [[], ["--add-indicator"]])
@@ -118,8 +138,8 @@ def test_one_declared_code_is_filled_and_another_kept(shell):
     frame = pd.DataFrame({"q": [98.0, 99.0] + [2.0] * 9, "age": 30.0})
     pyreadstat.write_sav(frame, "in.sav", missing_ranges={"q": [98, 99]})
     said = shell("fill", "in.sav", "-o", "out.dta", "--no-default-na", "--na=q=99").err
-    assert pd.read_stata("out.dta")["q"].tolist()[:2] == [98, 2]
-    warning = "Unfilled missing codes are ordinary values now, in column 'q'"
+    assert pd.read_stata("out.dta")["q"].fillna(-1).tolist()[:2] == [-1, 2]
+    warning = "Unfilled missing codes are plain gaps now, in column 'q'"
     assert warning in said and warning in shell("fill", "in.sav", "-o", "o.dta", "--only=age").err
     assert warning not in shell("fill", "in.sav", "-o", "out.dta").err
 
@@ -134,21 +154,171 @@ def test_spss_text_keeps_its_width(shell):
     assert about.variable_value_labels == labels
 
 
-def test_the_summary_names_periods_that_become_counts(shell):
-    frame = pd.DataFrame({"x": [1.0, None], "month": pd.to_datetime(["2001-01", "2001-02"])})
-    frame.to_stata("in.dta", write_index=False, convert_dates={"month": "tm"})
-    assert "counts of them in column 'month'" in shell("fill", "in.dta", "-o", "out.csv").err
+def test_periods_become_their_first_days_in_other_formats(shell):
+    days = pd.to_datetime(["1959-01-01", "2001-07-01", None])
+    units = ["tm", "tq", "th", "tw", "td", "tc"]
+    frame = pd.DataFrame({"x": [1.0, None, 1.0]} | dict.fromkeys(units, days))
+    frame.to_stata("in.dta", write_index=False, convert_dates={unit: unit for unit in units})
+    data = Path("in.dta").read_bytes().replace(b"%td" + bytes(6), b"%tdDD/NN\0")
+    Path("in.dta").write_bytes(data.replace(b"%tc" + bytes(6), b"%tcDD/NN\0"))
+    shell("fill", "in.dta", "-o", "out.csv")
+    out, expected = pd.read_csv("out.csv", parse_dates=units), pd.read_stata("in.dta")
+    pd.testing.assert_frame_equal(out[units].astype("M8[s]"), expected[units].astype("M8[s]"))
+    shell("fill", "in.dta", "-o", "draws.dta", "--draws=1")
+    pd.testing.assert_frame_equal(pd.read_stata("draws.dta")[units], expected[units])
+    seconds = (days[1].date() - datetime.date(1582, 10, 14)).total_seconds()
+    frame = pd.DataFrame({"x": [1.0, None], "month": seconds})
+    pyreadstat.write_sav(frame, "in.sav", variable_format={"month": "MOYR8"})
+    shell("fill", "in.sav", "-o", "out.csv")
+    assert pd.read_csv("out.csv")["month"].tolist() == ["2001-07-01"] * 2
 
 
-@pytest.mark.parametrize(("suffix", "largest"), [("dta", 100), ("parquet", 127)])
-@pytest.mark.parametrize("height", [90, 190])
-def test_a_fill_that_its_type_cannot_hold_is_reported(shell, suffix, largest, height):
-    steps = np.arange(200.0)
-    pd.DataFrame({"cm": steps, "inches": steps / 2.54}).to_csv("all.csv", index=False)
-    frame = pd.DataFrame({"cm": pd.array([50, None], "Int8"), "inches": [50 / 2.54, height / 2.54]})
+@pytest.mark.parametrize("version", [114, 117, 119])
+def test_a_stata_file_no_longer_claims_an_order_that_a_fill_breaks(shell, version):
+    frame = pd.DataFrame({"x": [1.0, 2.0, 3.0, None], "y": [1.5, None, 3.5, 1.5]})
+    frame.to_stata("in.dta", write_index=False, version=version)
+    data = bytearray(Path("in.dta").read_bytes())
+    at = data.index(b"<sortlist>") + 10 if version > 114 else 109 + 2 * 34
+    data[at] = 1
+    Path("in.dta").write_bytes(data)
+    for filled, sorted_by in (("y", 1), ("x", 0)):
+        shell("fill", "in.dta", "-o", "out.dta", "--only", filled)
+        assert Path("out.dta").read_bytes()[at] == sorted_by
+
+
+@pytest.mark.parametrize(("version", "size"), [(117, 4), (118, 2), (119, 3)])
+def test_a_filled_strl_refers_to_no_later_cell(shell, version, size):
+    whole = pd.DataFrame(
+        {"a": ["a" * 3000, "b", "new"] * 4, "b": ["b", "c", "d"] * 4, "k": list("pqr") * 4}
+    )
+    whole.to_csv("all.csv", index=False)
+    gappy = whole.replace({"a": {"new": ""}})
+    gappy.loc[0, "a"] = gappy.loc[1, "b"] = ""
+    gappy.to_stata("in.dta", write_index=False, version=version, convert_strl=["a", "b"])
+    shell(
+        "fill", "in.dta", "-o", "out.dta", "--reference=all.csv", "--method=knn", "--n-neighbors=2"
+    )
+    pd.testing.assert_frame_equal(pd.read_stata("out.dta"), whole)
+    data, cells = Path("out.dta").read_bytes(), []
+    for row, j in np.ndindex(12, 2):
+        number = int.from_bytes(data[data.index(b"<data>") + 6 + 17 * row + 8 * j :][:8], "little")
+        cells.append(((row + 1, j + 1), divmod(number, 256**size)))
+    assert all(target <= own for own, target in cells)
+    heads = re.findall(rb"GSO(.{4})(.{%d})" % (8 if version > 117 else 4), data, re.S)
+    stored = [(int.from_bytes(o, "little"), int.from_bytes(v, "little")) for v, o in heads]
+    assert stored == [own for own, target in cells if own == target]
+
+
+def test_a_stata_text_widens_for_a_longer_fill(shell):
+    pd.DataFrame({"k": ["a", "longer", "ж"] * 3, "x": [1, 5, 9] * 3}).to_csv("all.csv", index=False)
+    flags = "--reference=all.csv", "--method=knn", "--n-neighbors=2"
+    pd.DataFrame({"k": ["a", ""], "x": [1, 5]}).to_stata("in.dta", write_index=False)
+    assert "from str1 to str6" in shell("fill", "in.dta", "-o", "out.dta", *flags).err
+    assert pd.read_stata("out.dta").to_dict("list") == {"k": ["a", "longer"], "x": [1, 5]}
+    pd.DataFrame({"k": ["a", ""], "x": [1, 9]}).to_stata("in.dta", write_index=False)
+    assert "write CSV or Parquet" in shell.refuses("fill", "in.dta", "-o", "out.dta", *flags)
+    shell("fill", "in.dta", "-o", "out.csv", *flags)
+    assert pd.read_csv("out.csv")["k"].tolist() == ["a", "ж"]
+
+
+@pytest.mark.parametrize("version", [117, 118])
+def test_stata_notes_are_never_lost_for_new_columns(shell, version):
+    survey(None).astype(float).to_stata("in.dta", write_index=False, version=version)
+    size = 129 if version > 117 else 33
+    note = b"_dta".ljust(size, b"\0") + b"note1".ljust(size, b"\0") + b"first wave\0"
+    note = b"<ch>" + len(note).to_bytes(4, "little") + note + b"</ch>"
+    data = bytearray(Path("in.dta").read_bytes())
+    np.frombuffer(data, "<u8", 14, data.index(b"<map>") + 5)[9:] += len(note)
+    Path("in.dta").write_bytes(data.replace(b"<characteristics>", b"<characteristics>" + note))
+    if version == 117:
+        assert "(notes and settings)" in shell.refuses("fill", "in.dta", "-o", "in.dta", "--std")
+        assert "only in the input: notes" in shell("fill", "in.dta", "-o", "out.dta", "--std").err
+    else:
+        shell("fill", "in.dta", "-o", "in.dta", "--std")
+        assert note in Path("in.dta").read_bytes()
+        for out in (pd.read_stata("in.dta"), pyreadstat.read_dta("in.dta")[0]):
+            assert list(out) == ["q1", "age", "q1_std", "age_std"] and out.notna().all(axis=None)
+
+
+@pytest.mark.parametrize(("suffix", "length"), [("dta", 32), ("sav", 64)])
+def test_added_columns_get_names_that_fit(shell, suffix, length):
+    names = [letter + "_income".rjust(length - 1, "a") for letter in "xy"]
+    pd.DataFrame([[1.0, None], [None, 2.0], [3.0, 4.0]], columns=names).to_csv(
+        "in.csv", index=False
+    )
+    said = shell("fill", "in.csv", "-o", f"out.{suffix}", "--std", "--add-indicator").err
+    out, about = getattr(pyreadstat, f"read_{suffix}")(f"out.{suffix}")
+    added = [f"{name}_std" for name in names] + [f"missingindicator_{name}" for name in names]
+    assert about.column_labels[2:] == added and "Shortened" in said
+    assert list(out)[:2] == names and out.iloc[:, 4].tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("lost", "subtype", "text"),
+    [
+        ("weight", 0, b""),
+        ("variable sets", 5, b"Main= q1 age\n"),
+        ("response sets", 7, b"$all=C 3 All q1 age\n"),
+        ("attributes", 17, b"Wave('1'\n)"),
+        ("attributes", 18, b"q1:$@Role('0'\n)Source('form'\n)"),
+        (None, 18, b"q1:$@Role('0'\n)/age:$@Role('0'\n)"),
+    ],
+)
+def test_spss_is_filled_in_place_only_if_nothing_is_lost(shell, lost, subtype, text):
+    pyreadstat.write_sav(survey(None).astype(float), "in.sav")
+    data, end = bytearray(Path("in.sav").read_bytes()), struct.pack("<2i", 999, 0)
+    data[76] = 2 * (lost == "weight")
+    record = struct.pack("<4i", 7, subtype, 1, len(text)) + text if text else b""
+    Path("in.sav").write_bytes(data.replace(end, record + end))
+    if lost:
+        assert f"({lost}); name another" in shell.refuses("fill", "in.sav", "-o", "in.sav")
+    output = "out.sav" if lost else "in.sav"
+    assert ("Not copied" in shell("fill", "in.sav", "-o", output).err) == bool(lost)
+    assert pyreadstat.read_sav(output)[0].notna().all(axis=None)
+
+
+@pytest.mark.parametrize(("shown", "text"), [("DATE11", "1994-09-26"), ("TIME8", "01:00:00")])
+def test_an_spss_date_keeps_its_missing_codes(shell, shown, text):
+    cells, codes = [1.3e10 if shown == "DATE11" else 3600.0, 99.0, 1e15], [99, 1e15]
+    frame = pd.DataFrame({"x": [1.0, None, 1.0], "day": cells})
+    pyreadstat.write_sav(
+        frame, "in.sav", variable_format={"day": shown}, missing_ranges={"day": codes}
+    )
+    shell("fill", "in.sav", "-o", "out.sav")
+    out, about = pyreadstat.read_sav("out.sav", user_missing=True, disable_datetime_conversion=True)
+    assert out["day"].tolist() == cells and about.original_variable_types["day"] == shown
+    assert [own["lo"] for own in about.missing_ranges["day"]] == codes
+    shell("fill", "in.sav", "-o", "out.csv")
+    days = pd.read_csv("out.csv")["day"]
+    assert days[0].startswith(text) and days[1:].isna().all()
+
+
+def test_what_spss_would_spoil_is_refused_by_name(shell):
+    frame = pd.DataFrame({"a": [1.0, 2.0, None], "A": [1.0, 2.0, 2.0]})
     frame.to_stata("in.dta", write_index=False)
-    frame.to_parquet("in.parquet")
-    said = shell("fill", f"in.{suffix}", "-o", f"out.{suffix}", "--reference=all.csv")
-    read = pd.read_stata if suffix == "dta" else pd.read_parquet
-    assert read(f"out.{suffix}").cm.tolist() == [50, min(height, largest)]
-    assert said.err.count("Fills in column 'cm' were cut") == (height > largest)
+    assert "'a' and 'A' for one name" in shell.refuses("fill", "in.dta", "-o", "out.sav")
+    frame = frame.rename(columns={"A": "b"})
+    for length, fits in ((60, False), (59, True)):
+        labels = {"b": {1: "é" * length + "no", 2: "é" * length + "ok"}}
+        pyreadstat.write_dta(frame, "in.dta", variable_value_labels=labels)
+        if not fits:
+            error = shell.refuses("fill", "in.dta", "-o", "out.sav")
+            assert "of column 'b' is longer than the 120 bytes" in error
+        shell("fill", "in.dta", "-o", "out.sav" if fits else "out.csv")
+    assert pyreadstat.read_sav("out.sav")[1].variable_value_labels == labels
+
+
+@pytest.mark.parametrize("version", [5, 8])
+def test_a_sas_transport_file_of_two_members_is_refused(shell, version):
+    for name, rows in (("one.xpt", 40), ("two.xpt", 10)):
+        frame = pd.DataFrame({"X": np.arange(rows) / 2, "Y": 1.5})
+        pyreadstat.write_xport(frame, name, file_format_version=version)
+    Path("in.xpt").write_bytes(Path("one.xpt").read_bytes() + Path("two.xpt").read_bytes()[240:])
+    assert "holds 2 data sets" in shell.refuses("fill", "in.xpt", "-o", "out.csv")
+    assert "in 10 rows" in shell("fill", "two.xpt", "-o", "out.csv").err
+
+
+def test_a_long_text_with_a_gap_is_written_to_stata(shell):
+    pd.DataFrame({"x": [1.0, None], "essay": ["a" * 3000, None]}).to_parquet("in.parquet")
+    shell("fill", "in.parquet", "-o", "out.dta")
+    assert pd.read_stata("out.dta")["essay"].str.len().tolist() == [3000, 0]

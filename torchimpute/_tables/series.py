@@ -1,6 +1,5 @@
 """One column of a frame, as a Narwhals series: its distinct values, and fills in its own dtype."""
 
-import warnings
 from decimal import Decimal
 from types import ModuleType
 from typing import Any
@@ -115,15 +114,3 @@ def _fill_numbers(series: Any, dtype: Any, rows: np.ndarray, fills: np.ndarray) 
 def like(series: Any, values: Any) -> Any:
     """A new series of the same name and library."""
     return narwhals().new_series(series.name, values, backend=series.implementation)
-
-
-def within_type(fills: np.ndarray, low: float, high: float, column: Label) -> np.ndarray:
-    """`fills` cut to the range of their column's type, which a reference may well exceed."""
-    held = fills.clip(low, high)
-    if (np.abs(fills - held)[held != 0] > 0.05 * high).any():  # counts rightly stop at 0
-        warnings.warn(
-            f"Fills in column {column!r} were cut to what its type holds; give it a wider type, "
-            "and fill again.",
-            stacklevel=2,
-        )
-    return held

@@ -6,7 +6,7 @@ import os
 import secrets
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,7 @@ from .filling import BatchFiller, Tally
 from .formats import format_of, open_source, suffix_of
 from .formats.packed import CODECS, packing
 from .formats.parquet import ParquetData
+from .formats.typed import TooNarrow
 from .learning import FileModel
 from .source import Source, bar, reading, resolve
 
@@ -72,9 +73,7 @@ def _fill(source: Source, flags: Namespace) -> Report | None:
     elif isinstance(source, ParquetData) and in_parts and source.path.is_dir():
         folders.check_folder(flags.output)
         model = learning.model_for(source, flags)
-        with filler_for(model, source.rows) as filler:
-            folders.fill_alone(source, filler, flags)
-        tally = filler.tally
+        tally = _widening(source, flags, model, partial(folders.fill_alone, source, flags=flags))
     else:
         model, tally = _fill_file(
             source, flags, None if copied and not source.path.is_dir() else kind
@@ -113,20 +112,33 @@ def _fill_file(
     if flags.draws:
         flags.seed = secrets.randbelow(10**9) if flags.seed is None else flags.seed
         model.notes.append(f"The output stacks {flags.draws:,} such draws (--seed {flags.seed}).")
-    with (
-        _filler(source, flags, model, None) as filler,
-        output.new_file(flags.output, readers) as plain,
-        packing(plain, flags.output) as file,
-    ):
-        if not kind:
-            source.rewrite(file, filler, suffix)
-        elif not source.rows:
-            raise ValueError(f"{failure}: there are no rows")
-        else:
-            model.notes.extend(source.losses(kind, set(filler.names).intersection(filler.wanted)))
-            with reading(failure):
-                kind.write(_completions(source, flags, model, filler), file, suffix, source)
-    return model, filler.tally
+
+    def write(filler: BatchFiller) -> None:
+        with output.new_file(flags.output, readers) as plain, packing(plain, flags.output) as file:
+            if not kind:
+                source.rewrite(file, filler, suffix)
+            elif not source.rows:
+                raise ValueError(f"{failure}: there are no rows")
+            else:
+                model.notes.extend(source.losses(kind, {*filler.names} & {*filler.wanted}))
+                with reading(failure):
+                    kind.write(_completions(source, flags, model, filler), file, suffix, source)
+
+    return model, _widening(source, flags, model, write)
+
+
+def _widening(
+    source: Source, flags: Namespace, model: FileModel, write: Callable[[BatchFiller], None]
+) -> Tally:
+    """A file states its types first, so it is written again if a fill needs a wider one."""
+    while True:
+        try:
+            with _filler(source, flags, model, None) as filler:
+                write(filler)
+            return filler.tally
+        except TooNarrow:
+            if output.is_streamed(flags.output):
+                raise
 
 
 def _completions(

@@ -27,6 +27,11 @@ def new_file(name: str, readers: Readers) -> Iterator[BinaryIO]:
             yield file
 
 
+def is_streamed(name: str) -> bool:
+    """Whether what is written there cannot be taken back."""
+    return name == "-" or _same_file(name, STDOUT) or is_stream(name)
+
+
 def readers_of(output: str, table: str, reference: str | None = None) -> Readers:
     """Who may read the output. A file that is filled in place keeps the readers that it has."""
     if overwrites(output, table):

@@ -14,9 +14,10 @@ from . import packed
 from .delimited import TextFile
 from .excel import Workbook
 from .ipc import ArrowFile
-from .labelled import SasFile, SpssFile
 from .npy import ArrayFile
 from .parquet import ParquetData
+from .sas import SasFile
+from .spss import SpssFile
 from .stata import StataFile
 
 FORMATS = (TextFile, ParquetData, ArrowFile, ArrayFile, Workbook, StataFile, SpssFile, SasFile)
@@ -47,10 +48,10 @@ def open_source(name: str, flags: Namespace) -> Iterator[Source]:
         if name == "-" or not path.is_file():  # a stream can be read only once
             stream = sys.stdin.buffer if name == "-" else stack.enter_context(path.open("rb"))
             path = _scratch(stack)
-            with path.open("wb") as copy:
+            with packed.scratch_failures(label), path.open("wb") as copy:
                 shutil.copyfileobj(stream, copy)
         if codec := packed.codec_of(_start(path)):
-            with reading(label):
+            with reading(label), packed.scratch_failures(label):
                 packed.unpack(codec, path, path := _scratch(stack))
         start = _start(path)
         begun = (kind for kind in FORMATS if re.match(kind.magic, start) and b"\0" in start)

@@ -5,13 +5,14 @@ of numbers, so the fills are set in the sheet's XML, and the rest of the workboo
 """
 
 import datetime
+import io
 import math
 import re
 import warnings
 import zipfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any, BinaryIO
@@ -27,7 +28,7 @@ from . import sheet_xml
 from .delimited import Batch, TextFile
 from .formulas import Area, Cell, Formulas
 from .layout import HEAD, head_of
-from .packed import limit_swelling
+from .packed import limit_swelling, scratch_failures
 from .records import Record
 from .sheet_xml import FORMULA, LONGEST_TEXT, MOST_COLUMNS, MOST_ROWS
 from .values import simple_values
@@ -130,7 +131,7 @@ class Workbook(TextFile):
             for j, column in enumerate(added.values(), width):
                 for record, value in zip(batch.data, column.tolist(), strict=True):
                     edits[record.line][j] = value
-        self._copy(file, edits, wider=bool(filler.added))
+        file.write(self._copy(edits, wider=bool(filler.added)))
 
     @staticmethod
     def write(tables: Iterator[pa.Table], file: BinaryIO, suffix: str, origin: Source) -> None:
@@ -157,9 +158,17 @@ class Workbook(TextFile):
                 made.data_type = "n" if exact and math.isfinite(value) else "s"
             return made
 
-        for row in chain([table.column_names] * origin.named, zip(*columns, strict=True)):
-            sheet.append(list(map(cell, row)))
-        book.save(file)
+        with scratch_failures(origin.flags.output):  # openpyxl keeps the rows there
+            try:
+                for row in chain([table.column_names] * origin.named, zip(*columns, strict=True)):
+                    sheet.append(list(map(cell, row)))
+                sheet.close()
+            finally:  # or it would fail again later, outside any handler
+                for writer in filter(None, (sheet._rows, sheet._writer)):
+                    with suppress(OSError):
+                        writer.close()
+        book.save(archive := io.BytesIO())  # an archive needs to seek, which a stream cannot
+        file.write(archive.getbuffer())
 
     @contextmanager
     def _book(self, data_only: bool) -> Iterator[Any]:
@@ -196,14 +205,15 @@ class Workbook(TextFile):
         j = self.positions[name]
         return ["" if (row.line, j) in self._unknown else row.cells[j] for row in batch.data]
 
-    def _copy(self, file: BinaryIO, edits: dict[int, dict[int, Any]], wider: bool) -> None:
+    def _copy(self, edits: dict[int, dict[int, Any]], wider: bool) -> bytes:
         """The workbook with these `edits`, by line and column, and with no outdated result."""
         outdated = defaultdict[str, defaultdict[int, set[int]]](lambda: defaultdict(set))
         for cell in self._depending_on((line, j) for line in edits for j in edits[line]):
             outdated[self._members[cell.sheet]][cell.line].add(cell.column)
         if outdated:
             self.notes.append("Formulas that use a fill have no result until Excel opens the file.")
-        with zipfile.ZipFile(self.path) as old, zipfile.ZipFile(file, "w") as copy:
+        archive = io.BytesIO()
+        with zipfile.ZipFile(self.path) as old, zipfile.ZipFile(archive, "w") as copy:
             for member in old.infolist():
                 with decoding(KIND):
                     name, data = member.filename, old.read(member)
@@ -217,6 +227,7 @@ class Workbook(TextFile):
                 elif name.endswith("workbook.xml") and self._formulas:
                     data = sheet_xml.recalculating(data.decode()).encode()
                 copy.writestr(member, data)
+        return archive.getvalue()
 
     def _choose(self, sheets: list[Any]) -> Any:
         titles, wanted = [sheet.title for sheet in sheets], self.flags.sheet

@@ -17,7 +17,15 @@ class ArrowFile(Typed):
         with decoding("an Arrow file"), pa.OSFile(str(self.path)) as file:
             self.stream = file.read(6) != b"ARROW1"
             file.seek(0)
-            table = (pa.ipc.open_stream if self.stream else pa.ipc.open_file)(file).read_all()
+            if self.stream:
+                reader, self.footer = pa.ipc.open_stream(file), None
+                stored = list(reader.iter_batches_with_custom_metadata())
+            else:
+                reader = pa.ipc.open_file(file)
+                self.footer, numbers = reader.metadata, range(reader.num_record_batches)
+                stored = list(map(reader.get_batch_with_custom_metadata, numbers))
+            self.record_batches = [(len(batch), metadata) for batch, metadata in stored]
+            table = pa.Table.from_batches([batch for batch, _ in stored], reader.schema)
             table.validate(full=True)
         self.packed = self.path.stat().st_size < table.get_total_buffer_size()
         self.hold(table.unify_dictionaries())
@@ -25,9 +33,18 @@ class ArrowFile(Typed):
     @staticmethod
     def write(tables: Iterator[pa.Table], file: BinaryIO, suffix: str, origin: Source) -> None:
         table = pa.concat_tables(tables).unify_dictionaries()  # a file has one for each column
-        own = isinstance(origin, ArrowFile) and suffix != ".feather" and origin.stream
-        packed = isinstance(origin, ArrowFile) and origin.packed
-        options = pa.ipc.IpcWriteOptions(compression="lz4" if packed else None)
-        new = pa.ipc.new_stream if own or suffix == ".arrows" else pa.ipc.new_file
-        with new(file, table.schema, options=options) as writer:
-            writer.write_table(table)
+        own = origin if isinstance(origin, ArrowFile) else None
+        options = pa.ipc.IpcWriteOptions(compression="lz4" if own and own.packed else None)
+        if suffix == ".arrows" or (own and own.stream and suffix != ".feather"):
+            writer = pa.ipc.new_stream(file, table.schema, options=options)
+        else:
+            footer = own.footer if own else None
+            writer = pa.ipc.new_file(file, table.schema, options=options, metadata=footer)
+        with writer:
+            if not own:
+                writer.write_table(table)
+                return
+            for rows, metadata in own.record_batches * (origin.flags.draws or 1):
+                columns = [column[:rows].combine_chunks() for column in table.columns]
+                writer.write_batch(pa.record_batch(columns, table.schema), metadata)
+                table = table[rows:]

@@ -1,36 +1,41 @@
-"""SPSS and SAS, and what Stata shares with them: labels and declared codes for missing values."""
+"""What Stata, SPSS and SAS share: ReadStat, labels, and declared codes for missing values."""
 
 import datetime
 import re
-import shutil
-import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
 from ..._extras import require
-from ..._tables.arrow import masked
 from ..._tables.columns import DATES, listing
+from ..filling import BatchFiller
 from ..source import Source, decoding
+from .packed import scratch_failures
+from .periods import PERIOD, first_days
 from .typed import Typed
 from .values import simple_values, without_durations
 
 TYPES = {"float": "float32"}  # where ReadStat's name for a type is not Arrow's
-PERIOD = re.compile(r"%-?[td]|(QYR|MOYR|WKYR)\d")  # formats of dates that stay numbers
+UNDATED = re.compile(r"[AF]\d|%-?[\d.]+[efgs]|\$|BEST|$")  # the usual formats of numbers and text
 
 
 class Labelled(Typed):
-    """Read whole, by ReadStat. A subclass names the reader and the writer."""
+    """Read whole, by ReadStat. In `table`, a cell with a declared code is null."""
 
     program: str
-    names_are = "up to 64 letters, digits and ._@#$"  # those of columns
+    name_characters: str
+    longest_name: int
+    longest_label: int  # in bytes, of a column
+    longest_value_label: int
 
     def load(self, **keywords: Any) -> tuple[dict[str, list[Any]], Any]:
         read = getattr(require("pyreadstat", "stats"), reader := self.reader())
-        keywords |= {} if reader == "read_xport" else {"user_missing": True}
+        if reader == "read_xport":
+            keywords.pop("user_missing", None)
         with decoding(f"a {self.program} file"):
             return read(self.path, output_format="dict", **keywords)
 
@@ -38,10 +43,9 @@ class Labelled(Typed):
         return f"read_{self.suffixes[0][1:]}"
 
     def open(self) -> None:
-        self.cells, self.about = self.load()
-        self._restore_durations()
+        self.cells, self.about = self.load(user_missing=True, disable_datetime_conversion=True)
         self.codes: dict[str, np.ndarray] = {}  # each cell's declared code, or ""
-        self.hold(pa.table({name: self._column(name, own) for name, own in self.cells.items()}))
+        self.hold(pa.table({name: self._column(name) for name in self.cells} | self._times()))
         self.nominal = [name for name in self.about.variable_value_labels if self._is_coded(name)]
         self.ordinal = [n for n in self.nominal if self.about.variable_measure[n] == "ordinal"]
 
@@ -53,7 +57,6 @@ class Labelled(Typed):
         if name in self.codes:
             codes = self.codes[name][start : start + len(column)]
             self.marked[name].update(filter(None, codes.tolist()))
-            column = masked(column, codes != "")
         return super().with_gaps(name, column, start)
 
     def kept(self, names: list[str], start: int, count: int) -> np.ndarray | None:
@@ -61,54 +64,64 @@ class Labelled(Typed):
             return None
         return np.column_stack([self._kept(name)[start : start + count] for name in names])
 
+    def filled(self, filler: BatchFiller) -> Iterator[pa.Table]:
+        """Another format would not know a count of months from any other number."""
+        counts = [n for n in self.names if not pa.types.is_temporal(self.table[n].type)]
+        periods = [name for name in counts if self._is_dated(name) and name not in filler.names]
+        for table in super().filled(filler):
+            for name in periods:
+                days = first_days(table[name], self._format(name))
+                table = table.set_column(self.names.index(name), name, days)
+            yield table
+
     def losses(self, kind: type[Source], filled: Collection[str]) -> list[str]:
         if kind is type(self):
             return []
         notes = ["The output has values and codes, but that format has no labels."]
         notes *= not issubclass(kind, Labelled)
-        coded = [name for name in self.about.missing_ranges if (self.codes[name] != "").any()]
-        spared = self.flags.no_default_na
+        coded, spared = [n for n, own in self.codes.items() if any(own)], self.flags.no_default_na
         if left := [n for n in coded if n not in filled or (spared and self._kept(n).any())]:
-            notes.append(f"Unfilled missing codes are ordinary values now, in {listing(left)}.")
-        counts = [n for n in self.names if not pa.types.is_temporal(self.table[n].type)]
-        if periods := list(filter(self._is_dated, counts)):
-            notes.append(f"Periods are {self.program}'s own counts of them in {listing(periods)}.")
+            notes.append(f"Unfilled missing codes are plain gaps now, in {listing(left)}.")
         return notes
 
     def _kept(self, name: str) -> np.ndarray:
         """The cells with a declared code that --na does not name."""
         return ~np.isin(self.codes.get(name, np.full(self.rows, "")), ["", *self.markers[name]])
 
+    def _format(self, name: str) -> str:
+        return self.about.original_variable_types[name] or ""
+
     def _is_dated(self, name: str) -> bool:
-        return bool(PERIOD.match(self.about.original_variable_types[name] or ""))
+        return bool(PERIOD.match(self._format(name)))
 
-    def _restore_durations(self) -> None:
-        """ReadStat takes them for times of day, and so drops whole days."""
-        firsts = {n: next((c for c in own if c is not None), None) for n, own in self.cells.items()}
-        timed = [name for name, cell in firsts.items() if isinstance(cell, datetime.time)]
-        if timed and self.program != "Stata":  # whose times of day are moments, in milliseconds
-            for name, own in self.load(disable_datetime_conversion=True, usecols=timed)[0].items():
-                seconds = [cell if isinstance(cell, int | float) else None for cell in own]
-                if any(not 0 <= cell < 86_400 for cell in seconds if cell is not None):
-                    self.cells[name] = [
-                        None if cell is None else datetime.timedelta(seconds=cell)
-                        for cell in seconds
-                    ]
-
-    def _column(self, name: str, cells: list[Any]) -> pa.Array:
-        kind = self.about.readstat_variable_types[name]
-        if kind == "string":  # these formats have no other gap in text than the empty one
-            cells = [cell or None for cell in cells]
-        elif self.about.missing_user_values.get(name):  # .a to .z
-            self.codes[name] = np.array([f".{c}" if isinstance(c, str) else "" for c in cells])
-            cells = [None if isinstance(cell, str) else cell for cell in cells]
+    def _column(self, name: str) -> pa.Array:
+        kind, cells = self.about.readstat_variable_types[name], self.cells[name]
+        codes = {letter: f".{letter}" for letter in self.about.missing_user_values.get(name, ())}
         if ranges := self.about.missing_ranges.get(name):
             known = set(cells) - {None}
-            codes = {c for c in known if any(own["lo"] <= c <= own["hi"] for own in ranges)}
-            spelt = [str(cell).removesuffix(".0") if cell in codes else "" for cell in cells]
-            self.codes[name] = np.array(spelt)
-        column = pa.array(cells)
-        return column if pa.types.is_temporal(column.type) else column.cast(TYPES.get(kind, kind))
+            coded = {c for c in known if any(own["lo"] <= c <= own["hi"] for own in ranges)}
+            codes = {cell: str(cell).removesuffix(".0") for cell in coded}
+        if codes:
+            self.codes[name] = np.array([codes.get(cell, "") for cell in cells])
+        # These formats have no other gap in text than the empty one.
+        cells = [None if cell in codes or cell == "" else cell for cell in cells]
+        return pa.array(cells).cast(TYPES.get(kind, kind))
+
+    def _times(self) -> dict[str, pa.Array]:
+        """The columns that ReadStat reads as dates or times, in a second pass without the codes."""
+        names, found = [name for name in self.cells if not UNDATED.match(self._format(name))], {}
+        for name, cells in self.load(usecols=names)[0].items() if names else ():
+            times = pa.array(cells, from_pandas=True)
+            if pa.types.is_time(times.type) and self.program != "Stata":  # which has no durations
+                seconds = self._column(name).to_pylist()
+                if any(not 0 <= own < 86_400 for own in seconds if own is not None):
+                    spans = (
+                        own if own is None else datetime.timedelta(seconds=own) for own in seconds
+                    )
+                    times = pa.array(spans)  # as times of day, they would lose their whole days
+            if pa.types.is_temporal(times.type):
+                found[name] = times
+        return found
 
     def _is_coded(self, name: str) -> bool:
         """Whether the numbers all stand for labels, unlike an age with a label for 90 and over."""
@@ -119,44 +132,35 @@ class Labelled(Typed):
 
     @classmethod
     def write(cls, tables: Iterator[pa.Table], file: BinaryIO, suffix: str, origin: Source) -> None:
-        pandas, readstat = (require(module, "stats") for module in ("pandas", "pyreadstat"))
-        table, keywords = pa.concat_tables(tables), dict[str, Any]()
+        pandas, table = require("pandas", "stats"), pa.concat_tables(tables)
         columns = {n: simple_values(n, without_durations(table[n])) for n in table.column_names}
-        if isinstance(origin, Labelled):
-            keywords = origin.labels(type(origin) is cls)
-        if type(origin) is cls and isinstance(origin, Labelled) and len(table):
-            # Dates and codes such as .a go back as the numbers and letters that they were.
-            raw, _ = origin.load(disable_datetime_conversion=True)
-            for name, stored in raw.items():
-                dated = pa.types.is_temporal(table[name].type)
-                pairs = zip(stored * (len(table) // origin.rows), columns[name], strict=True)
-                columns[name] = [old if dated or new is None else new for old, new in pairs]
-                shown = origin.about.original_variable_types[name] or ""
-                if width := re.fullmatch(r"A(\d+)", shown):
-                    first = (columns[name][0] or "").encode()  # the longest text sets the width
-                    columns[name][0] = first.ljust(int(width[1])).decode()
-        frame = pandas.DataFrame(
-            {n: pandas.Series(*_storable(c, table[n].type)) for n, c in columns.items()}
-        )
-        if cls is SpssFile:
-            keywords["compress" if suffix == ".zsav" else "row_compress"] = True
-        with tempfile.TemporaryDirectory(prefix="torchimpute-") as folder:
-            path = Path(folder, "output")  # ReadStat writes only to a path
+        own = origin if isinstance(origin, cls) else None
+        if own:
+            own._report_uncopied()
+            columns |= own._as_stored(table, columns) if len(table) else {}
+        keywords = origin.labels(own is not None) if isinstance(origin, Labelled) else {}
+        cls._check_labels(keywords)
+        names = cls._short_names(table.column_names, origin)
+        if long := {short: name for name, short in names.items() if short != name}:
+            keywords["column_labels"] = keywords.get("column_labels", {}) | long
+            origin.notes.append(f"Shortened, with the full name as a label: {listing([*long])}.")
+        series = {names[n]: pandas.Series(*_storable(c, table[n].type)) for n, c in columns.items()}
+        with scratch_failures(origin.flags.output):
+            data = cls._bytes_of(pandas.DataFrame(series), keywords | cls.settings(series, suffix))
+        file.write(own.completed(data) if own else data)
 
-            def failure(frame: Any, **keywords: Any) -> str:
-                try:
-                    getattr(readstat, f"write_{cls.suffixes[0][1:]}")(frame, path, **keywords)
-                except (readstat.ReadstatError, readstat.PyreadstatError) as error:
-                    return str(error)
-                return ""
+    @classmethod
+    def settings(cls, names: Collection[str], suffix: str) -> dict[str, Any]:
+        """The writer's further keywords, for a file with these columns."""
+        return {}
 
-            if cause := failure(frame, **keywords):
-                if odd := next((n for n in columns if failure(pandas.DataFrame({n: [0.0]}))), None):
-                    cause = f"{cls.program} allows no column name {odd!r}, but only {cls.names_are}"
-                    cause += " that are no reserved word"
-                raise ValueError(f"{cause}; change that, or use CSV or Parquet")
-            with path.open("rb") as written:
-                shutil.copyfileobj(written, file)
+    def uncopied(self) -> list[str]:
+        """What this file holds that would be missing from one written anew."""
+        return []
+
+    def completed(self, written: bytes) -> bytes:
+        """What ReadStat wrote from this file, with whatever can be added back."""
+        return written
 
     def labels(self, same_format: bool) -> dict[str, Any]:
         """What a writer takes of this file's metadata."""
@@ -175,37 +179,95 @@ class Labelled(Typed):
         }
         return found | {"variable_value_labels": {name: own for name, own in whole.items() if own}}
 
+    def _report_uncopied(self) -> None:
+        if not (lost := ", ".join(self.uncopied())):
+            return
+        if self.in_place:
+            raise ValueError(
+                f"writing {self.label} would destroy what cannot be copied ({lost}); name another "
+                "output"
+            )
+        self.notes.append(f"Not copied, and so only in the input: {lost}.")
+
+    def _as_stored(self, table: pa.Table, columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        """Dates and unfilled codes go back as the numbers and letters that they were."""
+        found = {}
+        for name, stored in self.cells.items():
+            dated = pa.types.is_temporal(table[name].type)
+            pairs = zip(stored * (len(table) // self.rows), columns[name], strict=True)
+            found[name] = [old if dated or new is None else new for old, new in pairs]
+            if width := re.fullmatch(r"A(\d+)", self._format(name)):
+                first = (found[name][0] or "").encode()  # the longest text sets the width
+                found[name][0] = first.ljust(int(width[1])).decode()
+        return found
+
+    @classmethod
+    def _short_names(cls, names: list[str], origin: Source) -> dict[str, str]:
+        """An added column whose name is too long keeps both ends of it, around its position."""
+        found = dict(zip(names, names, strict=True))
+        for j, name in enumerate(names, 1):
+            if name not in origin.names and len(data := name.encode()) > cls.longest_name:
+                middle, head = f"_{j}_".encode(), cls.longest_name // 4
+                tail = cls.longest_name - head - len(middle)
+                found[name] = (data[:head] + middle + data[-tail:]).decode(errors="ignore")
+        return found
+
+    @classmethod
+    def _check_labels(cls, keywords: dict[str, Any]) -> None:
+        """ReadStat would cut them, so that two answers could get one label."""
+        labels = [
+            (n, text, cls.longest_label) for n, text in keywords.get("column_labels", {}).items()
+        ]
+        for name, own in keywords.get("variable_value_labels", {}).items():
+            labels += [(name, text, cls.longest_value_label) for text in own.values()]
+        for name, text, most in labels:
+            if text and len(text.encode()) > most:
+                raise ValueError(
+                    f"the label {text[:40]!r}... of column {name!r} is longer than the {most} "
+                    f"bytes that {cls.program} allows; shorten it, or use CSV or Parquet"
+                )
+
+    @classmethod
+    def _bytes_of(cls, frame: Any, keywords: dict[str, Any]) -> bytes:
+        readstat, suffix = require("pyreadstat", "stats"), cls.suffixes[0][1:]
+        with TemporaryDirectory(prefix="torchimpute-") as folder:
+            path = Path(folder, "output")  # ReadStat writes only to a path
+
+            def failure(frame: Any, **keywords: Any) -> str:
+                """ReadStat can miss a failed write, so the file is read back."""
+                try:
+                    getattr(readstat, f"write_{suffix}")(frame, path, **keywords)
+                    read = getattr(readstat, f"read_{suffix}")
+                    read(path, usecols=[frame.columns[0]], disable_datetime_conversion=True)
+                except (readstat.ReadstatError, readstat.PyreadstatError) as error:
+                    return str(error)
+                finally:
+                    _check_room(path)
+                return ""
+
+            if not (cause := failure(frame, **keywords)):
+                return path.read_bytes()
+            if odd := next((n for n in frame if failure(type(frame)({n: [0.0]}))), None):
+                cause = (
+                    f"{cls.program} allows no column name {odd!r}, but only up to "
+                    f"{cls.longest_name} {cls.name_characters} that are no reserved word"
+                )
+        raise ValueError(f"{cause}; change that, or use CSV or Parquet")
+
+
+def _check_room(path: Path) -> None:
+    """Raise the system's own error if the file cannot grow. ReadStat reports no cause."""
+    with path.open("ab") as file:
+        size = file.tell()
+        file.write(bytes(2**16))
+        file.truncate(size)
+
 
 def _storable(cells: list[Any], kind: pa.DataType) -> tuple[list[Any], None, type]:
     """A pandas column's values, index and dtype. ReadStat takes an int for one of 32 bits."""
+    if "string" in str(kind):
+        return [cell or "" for cell in cells], None, object  # None would fail in a strL
     if all(cell is None for cell in cells):
-        return ([""] * len(cells), None, object) if "string" in str(kind) else (cells, None, float)
+        return cells, None, float
     wide = any(type(cell) is int and abs(cell) > 2**30 for cell in cells)
     return [float(cell) if wide and type(cell) is int else cell for cell in cells], None, object
-
-
-class SpssFile(Labelled):
-    suffixes, magic, program = (".sav", ".zsav"), rb"\$FL[23]", "SPSS"
-
-    def labels(self, same_format: bool) -> dict[str, Any]:
-        found = super().labels(same_format)
-        if same_format:
-            own = ("missing_ranges", "variable_display_width", "variable_measure")
-            found |= {key: getattr(self.about, key) for key in own}
-            found["note"] = self.about.notes or None
-            self.notes.append(
-                "SPSS's weight, variable sets, response sets and custom attributes are not copied."
-            )
-        return found
-
-
-class SasFile(Labelled):
-    suffixes, program = (".sas7bdat", ".xpt"), "SAS"
-    magic = rb"HEADER RECORD\*{7}LIB|\x00{12}\xc2\xea\x81\x60"
-
-    def reader(self) -> str:
-        with self.path.open("rb") as file:
-            transport = file.read(6) == b"HEADER"
-        if transport and self.path.stat().st_size % 80:  # it has no count of rows to tell by
-            raise ValueError("this is damaged: it ends within a record of 80 bytes; fetch it again")
-        return "read_xport" if transport else "read_sas7bdat"

@@ -58,7 +58,10 @@ class ArrayFile(Typed):
         return columns
 
     def rewrite(self, file: BinaryIO, filler: BatchFiller, suffix: str) -> None:
-        dtype = np.dtype(float) if filler.added and self.dtype.kind != "f" else self.dtype
+        kinds = self.widened(self.schema, filler).types[: len(self.names)]
+        dtype = np.result_type(*{kind.to_pandas_dtype() for kind in kinds})  # one for all columns
+        dtype = np.dtype(float) if filler.added and dtype.kind != "f" else dtype
+        dtype = dtype.newbyteorder(self.dtype.byteorder)
         shape = (*self.shape[:-1], len(self.names) + len(filler.added))
         _write(self.filled(filler), file, shape, dtype)
 

@@ -4,13 +4,15 @@ import bz2
 import gzip
 import lzma
 import re
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 
+from ..._atomic import naming_failures
 from ..source import decoding
 
 SMALL, MOST_SWELLING = 2**26, 200  # past this many bytes, at most this many times the packed size
@@ -30,6 +32,11 @@ CODECS: dict[str, tuple[bytes, Callable[[BinaryIO, str], Any]]] = {
 
 def codec_of(start: bytes) -> str | None:
     return next((codec for codec, (magic, _) in CODECS.items() if re.match(magic, start)), None)
+
+
+def scratch_failures(name: str) -> AbstractContextManager[None]:
+    """Around the writing of a temporary copy, whose disk may be another than the file's own."""
+    return naming_failures(f"{name}, by way of TMPDIR={tempfile.gettempdir()}")
 
 
 def unpack(codec: str, path: Path, target: Path) -> None:

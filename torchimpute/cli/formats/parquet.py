@@ -1,10 +1,12 @@
 """Parquet, as one file or a folder of them. Each keeps its own schema, metadata and codec."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -12,12 +14,18 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 from pyarrow.types import is_dictionary
 
-from ..._tables.arrow import viewless
+from ..._tables.arrow import viewless, with_types
 from ..filling import BatchFiller
 from ..source import Source, batch_rows, decoding
 from .typed import Typed
 
 STAMP = b"torchimpute"  # the key, in a part's metadata, of what the part was made from
+ARROW_SCHEMA = b"ARROW:schema"
+SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"  # Spark trusts it over the file's own
+ZONED_TIME = "Time with a zone"
+# The logical types that Arrow writes as it read them. Any other would turn into plain bytes.
+COPIED = {"None", "Null", "String", "JSON", "UUID", "Int", "Float16", "Decimal"}
+COPIED |= {"Date", "Time", "Timestamp", ZONED_TIME}
 
 
 class Part(NamedTuple):
@@ -37,8 +45,8 @@ class ParquetData(Typed):
 
     def open(self) -> None:
         with decoding("Parquet"):
-            data = ds.dataset(self.path, partitioning="hive" if self.path.is_dir() else None)
-        keys = {f.path: ds.get_partition_keys(f.partition_expression) for f in data.get_fragments()}
+            data = _dataset(self.path)
+        keys = _partition_values(data)
         if not keys:
             raise ValueError("the folder holds no Parquet files")
         self._unit = _int96_unit(list(keys))
@@ -48,7 +56,7 @@ class ParquetData(Typed):
             with _open(path, self._unit) as opened:
                 label, rows = str(Path(self.label, name)), opened.metadata.num_rows
                 parts.append(Part(label, rows, Path(path), name, keys[path]))
-                schemas.append(opened.schema_arrow)
+                schemas.append(_schema(opened))
             self.describe(schemas[-1], [])  # which refuses a name that is there twice
             if odd := sorted(set(self.names) ^ set(schemas[0].names)):
                 raise ValueError(
@@ -58,7 +66,7 @@ class ParquetData(Typed):
         stored = pa.unify_schemas(schemas, promote_options="permissive")
         self.partitions = [name for name in data.schema.names if name not in stored.names]
         fields = [*stored, *map(data.schema.field, self.partitions)]
-        self.describe(pa.schema(fields, _unstamped(stored).metadata), parts)
+        self.describe(pa.schema(fields, stored.metadata), parts)
 
     def read(self, part: Part, names: list[str]) -> Iterator[pa.Table]:
         stored = [name for name in names if name not in self.partitions]
@@ -70,6 +78,23 @@ class ParquetData(Typed):
                     value = pa.scalar(part.keys.get(key.name), key.type)
                     table = table.append_column(key, pa.repeat(value, len(batch)))
                 yield table
+
+    def widened(self, stored: pa.Schema, filler: BatchFiller) -> pa.Schema:
+        schema = super().widened(stored, filler)
+        outdated = () if schema.equals(stored) else (SPARK_SCHEMA,)
+        return _with_metadata(schema, schema.metadata, without=outdated)
+
+    def losses(self, kind: type[Source], filled: Collection[str]) -> list[str]:
+        for part in self.parts:
+            if kind is ParquetData:
+                _settings(part)  # which refuses what cannot be copied
+                continue
+            stored = pq.read_metadata(part.path)
+            by_arrow = ARROW_SCHEMA in (stored.metadata or {})  # which once called all times UTC
+            for name, own in _logical_types(stored).items():
+                if own == "Interval" or (own == ZONED_TIME and not by_arrow):
+                    raise _refusal(part, name, own, "which that format would lose")
+        return []
 
     def row_groups(self) -> list[Part]:
         """A single file, in parts."""
@@ -87,8 +112,8 @@ class ParquetData(Typed):
         self, part: Part, file: BinaryIO, filler: BatchFiller, stamp: str | None
     ) -> None:
         with _open(part.path, self._unit) as opened:
-            schema = self.widened(_unstamped(opened.schema_arrow), filler)
-        with pq.ParquetWriter(file, schema, **_settings(part.path)) as writer:
+            schema = self.widened(_schema(opened), filler)
+        with pq.ParquetWriter(file, schema, **_settings(part)) as writer:
             for table in self.filled_as(schema, [part], filler):
                 writer.write_table(table)
             if stamp is not None:
@@ -96,7 +121,7 @@ class ParquetData(Typed):
 
     @staticmethod
     def write(tables: Iterator[pa.Table], file: BinaryIO, suffix: str, origin: Source) -> None:
-        settings = _settings(origin.parts[0].path) if isinstance(origin, ParquetData) else {}
+        settings = _settings(origin.parts[0]) if isinstance(origin, ParquetData) else {}
         tables = map(_without_viewed_categories, tables)
         first = next(tables)
         with pq.ParquetWriter(file, first.schema, **settings) as writer:
@@ -122,8 +147,35 @@ def _without_viewed_categories(table: pa.Table) -> pa.Table:
     return table
 
 
-def _unstamped(schema: pa.Schema) -> pa.Schema:
-    return pa.schema(schema, {k: v for k, v in (schema.metadata or {}).items() if k != STAMP})
+def _dataset(path: Path) -> ds.Dataset:
+    """A partition's values are numbers only if that loses no spelling, as it would in site=007."""
+    data = ds.dataset(path, partitioning="hive" if path.is_dir() else None)
+    texts = {
+        key
+        for file, values in _partition_values(data).items()
+        for key, value in values.items()
+        if isinstance(value, int) and f"{key}={value}" not in map(unquote, Path(file).parts)
+    }
+    if not texts:
+        return data
+    schema = with_types(data.partitioning.schema, dict.fromkeys(texts, pa.string()))
+    return ds.dataset(path, partitioning=ds.partitioning(schema, flavor="hive"))
+
+
+def _partition_values(data: ds.Dataset) -> dict[str, dict[str, Any]]:
+    return {f.path: ds.get_partition_keys(f.partition_expression) for f in data.get_fragments()}
+
+
+def _schema(opened: pq.ParquetFile) -> pa.Schema:
+    """With the footer's keys, which Arrow leaves out if the file stores an Arrow schema."""
+    metadata = (opened.schema_arrow.metadata or {}) | (opened.metadata.metadata or {})
+    return _with_metadata(opened.schema_arrow, metadata, without=(STAMP, ARROW_SCHEMA))
+
+
+def _with_metadata(
+    schema: pa.Schema, metadata: dict[bytes, bytes] | None, without: Collection[bytes]
+) -> pa.Schema:
+    return pa.schema(schema, {k: v for k, v in (metadata or {}).items() if k not in without})
 
 
 @contextmanager
@@ -162,14 +214,36 @@ def _ticks(times: pa.Array) -> np.ndarray:
     return times.drop_null().cast(pa.int64()).to_numpy()
 
 
-def _settings(path: Path) -> dict[str, Any]:
-    stored = pq.read_metadata(path)
+def _logical_types(stored: pq.FileMetaData) -> dict[str, str]:
+    types = {column.path: json.loads(column.logical_type.to_json()) for column in stored.schema}
+    return {
+        name: ZONED_TIME if own["Type"] == "Time" and own["isAdjustedToUTC"] else own["Type"]
+        for name, own in types.items()
+    }
+
+
+def _refusal(part: Part, name: str, kind: str, reason: str) -> ValueError:
+    return ValueError(
+        f"{part.label}: column {name!r} has Parquet's type {kind}, {reason}; save it as text"
+    )
+
+
+def _settings(part: Part) -> dict[str, Any]:
+    """How to write a file like this part."""
+    stored = pq.read_metadata(part.path)
+    types = _logical_types(stored)
+    for name, kind in types.items():
+        if kind not in COPIED:
+            raise _refusal(part, name, kind, "which Arrow cannot write")
+        if kind == ZONED_TIME and "Time" in types.values():
+            raise _refusal(part, name, kind, "which Arrow cannot write beside a Time without one")
     group = range(stored.num_columns if stored.num_row_groups else 0)
     codecs = (stored.row_group(0).column(j).compression for j in group)
     codec = next((codec for codec in codecs if codec != "UNCOMPRESSED"), "NONE")
-    kinds = {kind for c in stored.schema for kind in (c.physical_type, c.logical_type.type)}
+    int96 = any(column.physical_type == "INT96" for column in stored.schema)
     return {
         "compression": codec.removesuffix("_RAW"),
-        "use_deprecated_int96_timestamps": "INT96" in kinds and "TIMESTAMP" not in kinds,
+        "use_deprecated_int96_timestamps": int96 and "Timestamp" not in types.values(),
+        "write_time_adjusted_to_utc": ZONED_TIME in types.values(),
         "write_page_checksum": True,
     }

@@ -3,20 +3,19 @@
 from typing import Any, BinaryIO
 
 import numpy as np
-import pyarrow as pa
 
-from ..._tables.series import within_type
 from ..filling import BatchFiller
+from ..source import decoding
+from . import dta
 from .labelled import Labelled
 
-OLD_TYPES = {251: "i1", 252: "i2", 253: "i4", 254: "f4", 255: "f8"}  # up to Stata 12
-TYPES = {65530: "i1", 65529: "i2", 65528: "i4", 65527: "f4", 65526: "f8", 32768: "V8"}
-CODES = 27  # the largest integers of each type stand for . and .a to .z
+OLDEST = 113  # the release of the format that came with Stata 8
 
 
 class StataFile(Labelled):
     suffixes, magic, program = (".dta",), rb"<stata_dta>|[qrs][\x01\x02]\x01", "Stata"
-    names_are = "up to 32 letters, digits and _"
+    longest_name, name_characters = 32, "letters, digits and _"
+    longest_label, longest_value_label = 320, 32_000
 
     def labels(self, same_format: bool) -> dict[str, Any]:
         found = super().labels(same_format)
@@ -27,60 +26,64 @@ class StataFile(Labelled):
                     {*codes.get(name, ()), *(k for k in own if isinstance(k, str))}
                 )
             found["missing_user_values"] = {name: own for name, own in codes.items() if own}
-            self.notes.append(
-                "In a Stata file with new columns, storage types widen, and notes and settings "
-                "such as svyset are not copied."
-            )
         return found
+
+    def uncopied(self) -> list[str]:
+        old, about = self._bytes(), self.about
+        lost = ["notes and settings"] * (not old.is_current and bool(old["characteristics"]))
+        unused = about.value_labels.keys() - about.variable_to_label.values()
+        return lost + ["value labels that no column uses"] * bool(unused)
+
+    def completed(self, written: bytes) -> bytes:
+        """With the notes, and the settings such as svyset, that ReadStat leaves out."""
+        old, new = self._bytes(), dta.Dta(written)
+        self.notes.append("A Stata file with new columns stores its numbers as long or double.")
+        if not old.is_current:
+            return written
+        return new.replace({"characteristics": old["characteristics"]})
 
     def rewrite(self, file: BinaryIO, filler: BatchFiller, suffix: str) -> None:
         if filler.added:
             return super().rewrite(file, filler, suffix)
-        data = bytearray(self.path.read_bytes())
-        records, encoding = self._records(data)
-        for _, table, start in self.batches(self.parts, filler.names, filler.names):
-            filled = filler.fill(table, self.kept(filler.names, start, len(table)))
+        old, long_texts, changed = self._bytes(), dict[tuple[int, int], str](), set[int]()
+        with decoding("a Stata file"):
+            columns, sections = old.columns(), dict[str, bytes]()
+        stored = columns.copy()
+        for _, filled, start in self.fills(self.parts, filler.names, filler):
             for name, rows, fills in filled.changes:
-                records[name][start + rows] = self._encode(
-                    name, fills, records[name].dtype, encoding
-                )
-        file.write(data)
+                changed.add(j := self.names.index(name))
+                if columns[j].dtype == dta.LONG_TEXT:
+                    places = ((row, j) for row in (start + rows).tolist())
+                    long_texts.update(zip(places, fills.to_pylist(), strict=True))
+                    continue
+                values = fills.to_numpy(zero_copy_only=False)
+                if columns[j].dtype.kind == "S":
+                    values = self._encoded(name, values, old)
+                columns[j] = dta.widened(columns[j], values)
+                columns[j][start + rows] = values
+        for name, before, after in zip(self.names, stored, columns, strict=True):
+            if before.itemsize != after.itemsize:
+                self.note_widening(name, dta.type_name(before), dta.type_name(after))
+        if long_texts:
+            with decoding("a Stata file"):
+                sections["strls"] = old.set_long_texts(columns, long_texts)
+        if changed.intersection(old.sorted_by()):  # gaps sort last, and their fills do not
+            sections["sortlist"] = bytes(len(old["sortlist"]))
+        file.write(old.replace(sections | old.storing(columns)))
 
-    def _records(self, data: bytearray) -> tuple[np.ndarray, str]:
-        """The rows, as a view of the bytes, and the encoding of their text. See `help dta`."""
-        width = len(self.names)
-        if data.startswith(b"<stata_dta>"):
-            order, release = "<" if b"<byteorder>LSF" in data[:80] else ">", int(data[28:31])
-            offsets = np.frombuffer(data, f"{order}u8", 14, data.index(b"</header><map>") + 14)
-            start, at = int(offsets[9]) + len("<data>"), int(offsets[2]) + len("<variable_types>")
-            kinds = [TYPES.get(k, f"S{k}") for k in np.frombuffer(data, f"{order}u2", width, at)]
-        elif (release := data[0]) >= 113:
-            order = "<" if data[1] == 2 else ">"
-            kinds = [OLD_TYPES.get(k, f"S{k}") for k in data[109 : 109 + width]]
-            start = 111 + width * (162 if release == 113 else 199)  # past the variables' details
-            while data[start]:  # and past the characteristics
-                start += 5 + int(np.frombuffer(data, f"{order}u4", 1, start + 1)[0])
-            start += 5
-        else:
+    def _bytes(self) -> dta.Dta:
+        data = self.path.read_bytes()
+        if not data.startswith(b"<") and data[0] < OLDEST:
             raise ValueError(f"{self.label} is from before Stata 8; write it as CSV or Parquet")
-        record = np.dtype([(n, order + kind) for n, kind in zip(self.names, kinds, strict=True)])
-        return np.frombuffer(data, record, self.rows, start), "utf-8" if release > 117 else "cp1252"
+        return dta.Dta(data)
 
-    def _encode(self, name: str, fills: pa.Array, dtype: np.dtype[Any], encoding: str) -> Any:
-        if dtype.kind == "i":
-            largest = np.iinfo(dtype).max
-            return within_type(fills.to_numpy(), -largest, largest - CODES, name)
-        if dtype.kind == "f":
-            return fills.to_numpy()
-        if dtype.kind == "V":  # a long text is stored apart, and cells may share one
-            records, _ = self._records(bytearray(self.path.read_bytes()))
-            known = dict(zip(self.cells[name], records[name], strict=True))
-            texts = [known.get(text) for text in fills.to_pylist()]
-        else:
-            texts = [text.encode(encoding) for text in fills.to_pylist()]
-        if any(text is None or len(bytes(text)) > dtype.itemsize for text in texts):
+    def _encoded(self, name: str, texts: np.ndarray, old: dta.Dta) -> np.ndarray:
+        encoded = np.char.encode(texts.astype(str), old.encoding, "ignore")
+        if encoded.itemsize > old.longest_text or any(
+            np.char.decode(encoded, old.encoding) != texts
+        ):
             raise ValueError(
-                f"{self.label}: a fill does not fit column {name!r}; widen it with recast, or "
-                "write another format"
+                f"{self.label}: a fill has more or other characters than column {name!r} can hold "
+                "in this version of Stata; write CSV or Parquet"
             )
-        return texts
+        return encoded

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import starmap
 from typing import Any, BinaryIO, NamedTuple
 
@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..._tables.arrow import masked, plain, scatter
+from ..._tables.arrow import masked, plain, scatter, with_types
 from ..._tables.columns import Column
-from ..filling import BatchFiller
+from ..filling import BatchFiller, BatchFills, places
 from ..source import Source, batch_rows, counted_rows, reading
 from .cells import Notation
 from .values import is_bulky
@@ -26,10 +26,16 @@ class Part(NamedTuple):
     start: int = 0  # its first row, in its own file
 
 
+class TooNarrow(RuntimeError):
+    """A fill needs a wider type than the output began with. The next attempt will have it."""
+
+
 class Typed(Source):
     schema: pa.Schema  # of all the columns, and wide enough for every part
     parts: Sequence[Any]
     _untyped: Collection[str] = ()  # empty columns that the model fills with text
+    _whole: Collection[str] | None = None  # columns whose type has fractions, and whose values none
+    _wider: Mapping[str, pa.DataType] = {}  # the types that fills have turned out to need
 
     def hold(self, table: pa.Table) -> None:
         """For the formats that are read whole."""
@@ -93,25 +99,61 @@ class Typed(Source):
     ) -> Iterator[pa.Table]:
         """These parts with the gaps filled, in a schema from `widened`."""
         names = [name for name in schema.names if name not in filler.added]
-        for stored, table, start in self.batches(parts, self.names, filler.names):
-            filled = filler.fill(table, self.kept(filler.names, start, len(table)))
+        narrow: list[str] = []
+        for stored, filled, _ in self.fills(parts, self.names, filler):
             columns = {n: _as(stored[n], schema.field(n).type) for n in names}
             for name, rows, fills in filled.changes:
                 columns[name] = scatter(columns[name], rows, fills)
-            yield pa.table(columns | filled.added, schema)
+                if columns[name].type != schema.field(name).type:
+                    self._wider = {**self._wider, name: columns[name].type}
+                    schema = with_types(schema, {name: columns[name].type})
+                    narrow.append(name)
+            if not narrow:  # after one, the rest is only searched for more
+                yield pa.table(columns | filled.added, schema)
+        if narrow:
+            raise TooNarrow(
+                f"a fill in column {narrow[0]!r} needs the wider type {self._wider[narrow[0]]}, "
+                "and the output has begun; write to a named file or folder, without torchrun"
+            )
+
+    def fills(
+        self, parts: Sequence[Any], stored: list[str], filler: BatchFiller
+    ) -> Iterator[tuple[pa.Table, BatchFills, int]]:
+        """Each batch's `stored` columns, its fills and its first row. Whole numbers stay whole."""
+        if self._whole is None:
+            self._whole = self._whole_columns(filler)
+        for columns, table, start in self.batches(parts, stored, filler.names):
+            filled = filler.fill(table, self.kept(filler.names, start, len(table)))
+            changes = [
+                (
+                    name,
+                    rows,
+                    pa.array(_numbers(fills).round() + 0.0) if name in self._whole else fills,
+                )
+                for name, rows, fills in filled.changes
+            ]
+            yield columns, filled._replace(changes=changes), start
 
     def widened(self, stored: pa.Schema, filler: BatchFiller) -> pa.Schema:
-        """The schema with the new columns, and a type for each filled column that had none."""
-        fields = {field.name: field for field in stored}
+        """The schema with the new columns, and types that can hold the fills."""
+        types = {}
         for name, column in zip(filler.names, filler.columns, strict=True):
             untyped = name in self._untyped
-            if name in filler.wanted and (untyped or pa.types.is_null(fields[name].type)):
-                kind = self.schema.field(name).type
-                if untyped or pa.types.is_null(kind):
-                    kind = pa.array(column.categories or [0.0]).type
-                fields[name] = fields[name].with_type(kind)
-        added = starmap(pa.field, filler.added.items())
-        return pa.schema([*fields.values(), *added], stored.metadata)
+            if name in filler.wanted and (untyped or pa.types.is_null(stored.field(name).type)):
+                types[name] = self.schema.field(name).type
+                if untyped or pa.types.is_null(types[name]):
+                    types[name] = pa.array(column.categories or [0.0]).type
+        for name, wider in self._wider.items():
+            own = stored.field(name).type
+            both = [pa.schema({name: own}), pa.schema({name: wider})]
+            types[name] = pa.unify_schemas(both, promote_options="permissive").field(0).type
+            if types[name] != own:
+                self.note_widening(name, own, types[name])
+        schema = with_types(stored, types)
+        return pa.schema([*schema, *starmap(pa.field, filler.added.items())], schema.metadata)
+
+    def note_widening(self, name: str, old: object, new: object) -> None:
+        self.notes.append(f"Column {name!r} is widened from {old} to {new}, to hold its fills.")
 
     def kept(self, names: list[str], start: int, count: int) -> np.ndarray | None:
         """The gaps in these rows that must not be filled."""
@@ -149,11 +191,29 @@ class Typed(Source):
         return column
 
     def _empty(self, names: list[str]) -> list[str]:
-        """Those of the columns that have no value. Most show one in the first batch."""
+        return self._always(names, lambda column: column.null_count == len(column))
+
+    def _whole_columns(self, filler: BatchFiller) -> list[str]:
+        """Those with only whole numbers, here and in the model, in a type that allows others."""
+        kinds = {
+            str(c.name): self.schema.field(c.name).type
+            for c in filler.columns
+            if c.role == "number"
+        }
+        names = [n for n, k in kinds.items() if pa.types.is_floating(k) or pa.types.is_decimal(k)]
+        names = self._always(names, lambda column: not places(_numbers(column)))
+        return [name for name in names if not filler.places[name]]
+
+    def _always(self, names: list[str], holds: Callable[[pa.ChunkedArray], bool]) -> list[str]:
+        """Those of the columns for which this holds in every batch. Most fail in the first."""
         for table in self.tables(names) if names else ():
-            if not (names := [name for name in names if table[name].null_count == len(table)]):
+            if not (names := [name for name in names if holds(table[name])]):
                 break
         return names
+
+
+def _numbers(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
 def _with_index(tables: Iterator[pa.Table], name: str, numbers: range) -> Iterator[pa.Table]:
@@ -182,4 +242,4 @@ def _equals(values: pa.ChunkedArray, stored: pa.DataType, marker: str) -> np.nda
     number = float(marker) if marker in ("inf", "-inf") else Notation().read([marker]).numbers[0]
     with np.errstate(over="ignore"):
         held = np.array(number, stored.to_pandas_dtype() if pa.types.is_floating(stored) else float)
-    return values.cast(pa.float64(), safe=False).to_numpy() == held
+    return _numbers(values) == held
