@@ -45,8 +45,8 @@ class ParquetData(Typed):
 
     def open(self) -> None:
         with decoding("Parquet"):
-            data = _dataset(self.path)
-        keys = _partition_values(data)
+            data = _dataset(self.path) if self.path.is_dir() else None
+        keys = _partition_values(data) if data else {str(self.path): {}}
         if not keys:
             raise ValueError("the folder holds no Parquet files")
         self._unit = _int96_unit(list(keys))
@@ -64,9 +64,9 @@ class ParquetData(Typed):
                     "with different columns separately"
                 )
         stored = pa.unify_schemas(schemas, promote_options="permissive")
-        self.partitions = [name for name in data.schema.names if name not in stored.names]
-        fields = [*stored, *map(data.schema.field, self.partitions)]
-        self.describe(pa.schema(fields, stored.metadata), parts)
+        added = [field for field in (data.schema if data else ()) if field.name not in stored.names]
+        self.partitions = [field.name for field in added]
+        self.describe(pa.schema([*stored, *added], stored.metadata), parts)
 
     def read(self, part: Part, names: list[str]) -> Iterator[pa.Table]:
         stored = [name for name in names if name not in self.partitions]
@@ -149,7 +149,7 @@ def _without_viewed_categories(table: pa.Table) -> pa.Table:
 
 def _dataset(path: Path) -> ds.Dataset:
     """A partition's values are numbers only if that loses no spelling, as it would in site=007."""
-    data = ds.dataset(path, partitioning="hive" if path.is_dir() else None)
+    data = ds.dataset(path, partitioning="hive")
     texts = {
         key
         for file, values in _partition_values(data).items()
