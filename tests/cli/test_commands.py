@@ -1,6 +1,7 @@
 """Options, models, streams and failures."""
 
 import dataclasses
+import importlib.metadata
 import os
 import signal
 import subprocess
@@ -151,6 +152,45 @@ def test_a_model_remembers_its_markers(shell, flag):
     assert Imputer.load("model")(new).to_numpy().tolist() == wanted
     more = "--model=model", "--missing-values=a=77"
     assert shell.fill("a,b,kind\n77,9,y\n", *more)[0] == "a,b,kind\n8,9,y\n"
+
+
+@pytest.mark.parametrize(
+    ("later", "fill"),
+    [
+        ("a,b\n8.000,\n", "9000"),  # which by itself would be 8
+        ("a;b\n7.999,5;\n", "9000"),
+        ("a,b\n7999.5,\n", "9000"),  # the file shows that its point is a decimal one
+    ],
+)
+def test_a_model_remembers_how_numbers_were_written(shell, later, fill):
+    Path("train.csv").write_text("a;b\n" + "1.000;2.000\n8.000;9.000\n" * 6)
+    shell("fit", "train.csv", "-o", "model", "--thousands=.", "--method=knn")
+    assert shell.fill(later, "--model=model")[0] == f"{later[:-1]}{fill}\n"
+
+
+def test_a_model_remembers_that_default_markers_are_values(shell):
+    Path("train.csv").write_text("k,b\n" + "x,1\ny,9\n" * 6)
+    shell("fit", "train.csv", "-o", "model", "--no-default-na", "--method=knn")
+    assert shell.fill("k,b\n?,1\n", "--model=model")[0] == "k,b\n?,1\n"
+    Imputer.load("model").save("again")
+    assert shell.fill("k,b\n?,1\n,9\n", "--model=again")[0] == "k,b\n?,1\ny,9\n"
+
+
+def test_names_match_in_another_case_where_only_one_can_be_meant(shell):
+    Path("train.csv").write_text("Day,Low,x,X\n" + "".join(f"{i},1,2,3\n" for i in range(9)))
+    shell("fit", "train.csv", "-o", "model", "--time=Day", "--method=knn")
+    for origin in (["--model=model"], ["--reference=train.csv", "--exclude=0"]):
+        assert shell.fill("DAY,X,LOW,x\n9,,,\n", *origin)[0] == "DAY,X,LOW,x\n9,3,1,2\n"
+    assert "lacks column 'Low'" in shell.refuses_text("Day,low,LOW,x,X\n", "--model=model")
+    assert "lacks column 'x'" in shell.refuses_text("Day,Low,X\n", "--model=model")
+
+
+def test_a_checkout_runs_without_being_installed(shell, monkeypatch):
+    monkeypatch.setattr(importlib.metadata.Distribution, "discover", lambda **_: iter(()))
+    assert shell("--version").out.strip() == torchimpute.__version__
+    Path("in").mkdir()
+    pd.DataFrame(X, columns=list("abcd")).to_parquet("in/0.parquet")
+    shell("fill", "in", "-o", "out", "--method=knn")
 
 
 def test_markers_apply_to_the_input_and_to_its_reference(shell):

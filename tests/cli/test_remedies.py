@@ -56,6 +56,8 @@ FLAGS = {
     "no names": ("0,1\n" + ROWS + "8,\n", "--no-header", FILLED),
     "title": ("Title\n" + ROWS + "8,\n", "--skip 1", FILLED),
     "two headers": ("size,size\n" + TABLE, "--skip 1", FILLED),
+    "names of groups": ("size,\n" + TABLE, "--skip 1", FILLED),
+    "names under a name": ("size,\n" + TABLE, "--ignore-lines 2", FILLED),
     "units": (TABLE.replace("b\n", "b\nkg,m\n"), "--ignore-lines 2", FILLED),
     "long row": (TABLE.replace("b\n", "b\n1,2,3\n"), "--ignore-lines 2", FILLED),
     "spaces": (TABLE.replace(",", " ")[:-1] + "NA\n", "--sep ' '", "8 9\n8 9\n"),
@@ -142,6 +144,8 @@ ACTIONS = [
     case("fill in.json -o out.csv", "or save it as .csv", FILL, before=[{"in.json": "{}"}]),
     case("fill in.parquet -o out.csv", "pass --na=inf", "fill in.parquet -o out.csv --na=inf",
          before=[{"in.parquet": FRAME.fillna(np.inf)}]),
+    case(f"{FILL} --columns a,b", "both look like names", f"{FILL} --columns a,b --skip 1",
+         before=[{"in.csv": "size,\n" + TABLE}]),
     # Columns
     case(FILL, "name it in --categorical or", f"{FILL} --categorical b", before=[TICKED],
          ending="8,+\n"),

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from functools import cached_property
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -36,6 +36,7 @@ class Fitted:
         self.columns = columns  # None unless the table was a data frame
         clock = model.context.clock if model.context else None
         self.read = reading.Reader(columns, self.width, options, clock)
+        self.file_flags: dict[str, Any] = {}  # how the command line read the table, for later files
         self._fillers: dict[tuple[torch.device, str], Filler] = {}
 
     @property

@@ -32,7 +32,7 @@ def pack(fitted: Fitted) -> dict[str, Tensor]:
     tensors = {key: tensor.contiguous() for key, tensor in tensors.items()}
     options = {k: v for k, v in dataclasses.asdict(fitted.options).items() if k not in RUNTIME}
     header = {"format": FORMAT, "options": options, "columns": fitted.columns, "model": layout}
-    header["tensors"] = list(tensors)
+    header["tensors"], header["file_flags"] = list(tensors), fitted.file_flags
     return {"header": as_tensor(header | {"checksum": _checksum(header, tensors)}), **tensors}
 
 
@@ -52,7 +52,9 @@ def unpack(state: Any, machine: Options, source: str) -> Fitted:
         model = _with_known_cells(assemble(header, tensors, source))
         model.check()
         options = Options(**header["options"], **{key: getattr(machine, key) for key in RUNTIME})
-        return Fitted(model, _columns(header["columns"], model), options)
+        fitted = Fitted(model, _columns(header["columns"], model), options)
+        fitted.file_flags = header.get("file_flags", {})
+        return fitted
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(
@@ -107,7 +109,9 @@ def load(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Fitted:
         except Exception as error:  # the unpickler raises whatever the bytes lead it to
             raise _unreadable(os.fspath(path)) from error
     fitted = unpack(state, machine, os.fspath(path))
-    return Fitted(fitted.model, fitted.columns, dataclasses.replace(fitted.options, **overrides))
+    loaded = Fitted(fitted.model, fitted.columns, dataclasses.replace(fitted.options, **overrides))
+    loaded.file_flags = fitted.file_flags
+    return loaded
 
 
 def as_tensor(header: dict[str, Any]) -> Tensor:

@@ -10,9 +10,9 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptiona
 from collections.abc import Sequence
 from dataclasses import fields
 from functools import partial
-from importlib.metadata import version
 from typing import Any, NoReturn
 
+from .. import __version__
 from .._options import CHOICES, HELP, Options
 from .._tables.streams import DEFAULT_CAP
 
@@ -70,7 +70,7 @@ def as_column(name: str) -> str:
 
 def _parser() -> Parser:
     parser = Parser(prog="torchimpute", description="Fill the gaps in a table.")
-    parser.add_argument("--version", action="version", version=version("torchimpute"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, needs: str, purpose: str) -> ArgumentParser:

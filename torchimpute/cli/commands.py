@@ -157,6 +157,7 @@ def _fit(source: Source, flags: Namespace) -> Report:
     output.protect(flags.output, flags.input)
     output.check_file(flags.output, is_model=True)
     model = learning.new_model(source, flags)
+    model.fitted.file_flags = source.flags_to_save()
     saving.save(model.fitted, flags.output)
     lines, used = summary.fitted(source.rows, model.columns), [c.name for c in model.columns]
     return Report(lines, used, model.alone, model.notes)

@@ -9,12 +9,12 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
+from .. import __version__
 from .._atomic import DRAFT_PREFIX, Readers, drafting, replacing
 from .._model import saving
 from .._options import RUNTIME, Options
@@ -194,7 +194,7 @@ def _stamp(flags: Namespace, digests: list[str], parts: list[Part]) -> str:
     """A hash of everything that decides the output: the input, the model and the flags."""
     origin = Path(flags.model or flags.reference or os.devnull)
     job = {
-        "version": version("torchimpute"),
+        "version": __version__,
         "input": [[part.name, digest] for part, digest in zip(parts, digests, strict=True)],
         "model": [_digest(p) for p in ([origin] if origin.is_file() else _files(origin))],
         "flags": {name: value for name, value in vars(flags).items() if name not in UNSTAMPED},

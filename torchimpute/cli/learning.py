@@ -3,7 +3,8 @@
 import dataclasses
 import os
 from argparse import Namespace
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from .._model.validity import Validity
 from .._options import RUNTIME, Options
 from .._runtime.devices import available, fastest
 from .._tables import frames, reading
-from .._tables.columns import GROUP, TIME, Column, by_reason, listing, passed, used
+from .._tables.columns import GROUP, TIME, Column, Label, by_reason, listing, passed, used
 from .._tables.streams import DEFAULT_CAP
 from . import summary
 from .arguments import as_column, as_typed, flag, with_numbers
@@ -158,6 +159,7 @@ def model_for(source: Source, flags: Namespace) -> FileModel:
                 "leave it out here"
             )
         fitted = saving.load(flags.model, open_options(flags))
+        source.follow(fitted.file_flags)
         if flags.options.get("snap", fitted.options.snap) != fitted.options.snap:
             fitted = _with_snap(fitted, flags.options["snap"])
         return _align(fitted, source, flags, "model")
@@ -176,7 +178,8 @@ def _from_reference(source: Source, flags: Namespace) -> tuple[FileModel, list[s
     try:
         with open_source(flags.reference, own) as reference:
             by_name = reference.named and source.named
-            absent = frozenset(reference.names if by_name else ()).difference(source.names)
+            shared = _spellings(reference.names, source.names) if by_name else reference.names
+            absent = frozenset(reference.names).difference(shared)
             model = new_model(reference, own, absent)
     except ValueError as error:
         if "--ignore-lines" not in str(error):
@@ -204,10 +207,11 @@ def censored_sides(model: FileModel) -> dict[str, str]:
 
 def key_reader(model: FileModel, source: Source) -> Callable[[], Iterator[Keys]]:
     """A function that reads the model's time and group from the file, in batches."""
-    reader, own = model.fitted.read, {name.strip(): name for name in source.names}
+    reader = model.fitted.read
+    own = _spellings(reader.names, source.names)
     if not reader.columns and (reader.time or reader.group):
         raise ValueError("the model's time or group is a position in an array; fit it on a file")
-    time, group = ([str(reader.names[j]).strip() for j in js] for js in (reader.time, reader.group))
+    time, group = ([str(reader.names[j]) for j in js] for js in (reader.time, reader.group))
     if absent := [name for name in (*time, *group) if name not in own]:
         raise ValueError(f"{source.label} lacks {listing(absent)}, the model's time or group")
     time, group = [own[name] for name in time], [own[name] for name in group]
@@ -226,13 +230,14 @@ def _align(fitted: Fitted, source: Source, flags: Namespace, origin: str) -> Fil
     chosen = _selected(source, flags)
     columns = fitted.columns or _numbered(fitted, list(map(str, fitted.names)))
     named = not all(str(column.name).isdecimal() for column in columns)
-    columns = tuple(column._replace(name=str(column.name).strip()) for column in columns)
-    own = {name.strip(): name for name in chosen}
+    columns = tuple(column._replace(name=str(column.name)) for column in columns)
+    in_file, selected = _spellings([c.name for c in columns], source.names), set(chosen)
+    own = {name: spelt for name, spelt in in_file.items() if spelt in selected}
     absent = [column.name for column in used(columns) if column.name not in own]
     if fitted.columns and not absent:
         columns = tuple(c._replace(name=own[c.name]) for c in columns if c.name in own)
     elif named and source.named:
-        if unselected := [name for name in source.names if name.strip() in absent]:
+        if unselected := [in_file[name] for name in absent if name in in_file]:
             raise ValueError(
                 f"the {origin} needs {listing(unselected)}, which --columns or --exclude leaves "
                 "out; choose the columns to fill with --only"
@@ -252,6 +257,19 @@ def _align(fitted: Fitted, source: Source, flags: Namespace, origin: str) -> Fil
     matched = {column.name for column in columns}
     alone = {name: f"not in the {origin}" for name in source.names if name not in matched}
     return FileModel(fitted, used(columns), alone | _passed(columns), [])
+
+
+def _spellings(wanted: Sequence[Label], names: list[str]) -> dict[Label, str]:
+    """The file's name for each wanted one: the same, or else the one alike but for case."""
+    found: dict[Label, str] = {name: name for name in set(map(str, wanted)).intersection(names)}
+
+    def unmatched(side: Iterable[str]) -> dict[str, str]:
+        rest = [(name.strip().casefold(), name) for name in side if name not in found]
+        counts = Counter(key for key, _ in rest)
+        return {key: name for key, name in rest if counts[key] == 1}
+
+    left, right = unmatched(map(str, wanted)), unmatched(names)
+    return found | {left[key]: right[key] for key in left.keys() & right.keys()}
 
 
 def _numbered(fitted: Fitted, names: list[str]) -> tuple[Column, ...]:

@@ -86,6 +86,14 @@ class Source(ABC):
         """Notes on what a new file of this `kind` lacks, if these columns are filled."""
         return []
 
+    def flags_to_save(self) -> dict[str, Any]:
+        """What a model keeps of how this file was read, besides the markers."""
+        return {"no_default_na": self.flags.no_default_na}
+
+    def follow(self, saved: Mapping[str, Any]) -> None:
+        """Read this file as the one that a model was fitted on, given its `flags_to_save`."""
+        self.flags.no_default_na |= saved.get("no_default_na", False)
+
     def mark(self, name: str, markers: Iterable[Any]) -> None:
         """Add a model's markers to those of the flags."""
         self.markers[name] = {str(m).removesuffix(".0"): "" for m in markers} | self.markers[name]

@@ -40,7 +40,7 @@ class TextFile(Source):
     def open(self) -> None:
         flags, self._profiles = self.flags, dict[str, Profile]()
         self._texts = set[str]()  # the surveyed columns that are not read as numbers
-        self._defaults = frozenset(() if flags.no_default_na else MARKERS)
+        self._saved_marks = "", ""  # the decimal and thousands marks that a model was told
         self._words: dict[str, set[str]] = {}  # by column, default markers that are categories
         self._exact: dict[str, pa.DataType] = {}
         self._empty_rows: list[int] = []  # for each, the rows of data above it
@@ -50,6 +50,20 @@ class TextFile(Source):
         self.names, self.named = layout.names, layout.header is not None
         self.positions = {name: j for j, name in enumerate(self.names)}
         self.notes += layout.notes
+
+    @property
+    def _defaults(self) -> frozenset[str]:
+        return frozenset(() if self.flags.no_default_na else MARKERS)
+
+    def flags_to_save(self) -> dict[str, Any]:
+        told = self.flags.decimal or self.flags.thousands
+        marks = {"marks": [self.decimal, self.flags.thousands]} if told else {}
+        return super().flags_to_save() | marks
+
+    def follow(self, saved: Mapping[str, Any]) -> None:
+        super().follow(saved)
+        if not (self.flags.decimal or self.flags.thousands):
+            self._saved_marks = saved.get("marks", self._saved_marks)
 
     def head(self) -> list[Record]:
         self.dialect, head = find_dialect(self.path, self.flags)
@@ -230,15 +244,9 @@ class TextFile(Source):
             return self._profiles
         profiles, quoted = {name: Profile() for name in names}, set[str]()
         others = {name: Profile() for name in self.names if name not in profiles}
-        ambiguous: dict[int, tuple[int, str]] = {}
         sums, self.rows, self._empty_rows = {name: ColumnSum() for name in names}, 0, []
         with reading(self.label), bar(self.flags, "reading") as progress:
-            if not self.decimal:
-                sep = self.dialect.sep
-                batches = islice(self.batches(), 1 if sep == "," else None)
-                self.decimal, ambiguous = find_decimal((b.data for b in batches), self.flags)
-                if self.decimal == sep:
-                    self.notes.append("Commas inside quoted numbers are decimal marks (--decimal).")
+            ambiguous = {} if self.decimal else self._find_marks()
             for batch in self.batches():
                 lines = [record.line for record in batch.data]
                 for name, cells in self._read(batch, names).items():
@@ -280,6 +288,17 @@ class TextFile(Source):
         self.marked.update({name: set(own.markers) - {""} for name, own in profiles.items()})
         self._profiles = profiles
         return profiles
+
+    def _find_marks(self) -> dict[int, tuple[int, str]]:
+        """Set the decimal mark. Returns cells such as 1.036 that could be read in two ways."""
+        sep, (decimal, thousands) = self.dialect.sep, self._saved_marks
+        batches = islice(self.batches(), 1 if sep == "," else None)
+        self.decimal, ambiguous = find_decimal((batch.data for batch in batches), self.flags)
+        if decimal and (ambiguous or decimal == self.decimal):  # unless this file shows otherwise
+            self.decimal, self.flags.thousands, ambiguous = decimal, thousands, {}
+        if self.decimal == sep:
+            self.notes.append("Commas inside quoted numbers are decimal marks (--decimal).")
+        return ambiguous
 
     def _sets_total_aside(self, sums: dict[str, ColumnSum], profiles: dict[str, Profile]) -> bool:
         if self._total_line or 0 in self.flags.ignore_lines:
