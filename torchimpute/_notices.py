@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ._model import findings
 from ._model.findings import Finding
+from ._options import several
 from ._tables.columns import GROUP, TIME, Label, by_reason, counted, listing
 
 
@@ -54,7 +55,8 @@ def describe(finding: Finding, names: Sequence[Label], shell: bool = False) -> s
         case findings.UnusedContext(time, group):
             given = {name: value for name, value in (("time", time), ("group", group)) if value}
             spelt = (
-                f"--{k} {shlex.quote(str(v))}" if shell else f"{k}={v!r}" for k, v in given.items()
+                f"--{k} {shlex.quote(','.join(map(str, several(v))))}" if shell else f"{k}={v!r}"
+                for k, v in given.items()
             )
             return (
                 "The rows were treated as independent. If they follow one another in time, or "

@@ -76,8 +76,8 @@ class Options:
     )
     time: bool | int | str | Sequence[int | str] | None = _option(
         None,
-        "The column that orders the rows (dates, times or numbers), or a column of dates and one "
-        "of times. True is a pandas time index, or else the rows' own order.",
+        "The column that orders the rows (dates, times or numbers), or several, such as a year "
+        "and a month. True is a pandas time index, or else the rows' own order.",
     )
     group: int | str | Sequence[int | str] | None = _option(
         None, "The column or columns that name a unit, such as a patient or a station."

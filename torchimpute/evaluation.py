@@ -24,7 +24,7 @@ from ._options import Options, documents_options
 from ._tables import frames, reading
 from ._tables.arrays import Rows
 from ._tables.columns import Column, Label, listing, passed, printable
-from ._tables.limits import Limits
+from ._tables.settings import Limits
 
 __all__ = ["Evaluation", "evaluate"]
 
@@ -262,8 +262,10 @@ def _mask(gaps: Any, given: reading.Prepared) -> Tensor:
     cells = torch.tensor(mask.reshape(-1, mask.shape[-1]).copy())
     if given.columns and cells.shape[1] == len(given.columns):
         cells = cells[:, [column.role != "passed" for column in given.columns]]
-    if given.numbers is not None and len(given.numbers) <= given.numbers[-1] < len(cells):
-        cells = cells[given.numbers]  # of a stream that was sampled
+    if given.numbers is not None and (
+        len(given.numbers) <= given.numbers[-1] < len(cells) or given.n_rows == len(cells)
+    ):
+        cells = cells[given.numbers]  # of a table or a stream that was sampled
     if cells.shape != given.x.shape:
         raise ValueError(
             f"gaps has shape {mask.shape} and the table has shape {tuple(given.x.shape)}; pass "

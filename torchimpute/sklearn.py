@@ -7,8 +7,7 @@ import numpy as np
 
 from ._extras import require
 from ._options import HELP, Options, documents_options
-from ._tables import frames, markers
-from ._tables.columns import label
+from ._tables import frames
 from .module import Imputer, fitted_of
 
 require("sklearn", "sklearn")
@@ -132,11 +131,11 @@ class LLSImputer(TransformerMixin, BaseEstimator):
         return tags
 
     def _with_nan(self, X: Any, reset: bool) -> Any:
-        """X checked, with NaN or null in place of `missing_values`."""
+        """X checked. An array gets NaN in place of `missing_values`."""
         marker = self.missing_values
         marked = self._has_marker() and self.time is None and self.group is None  # or keys suffer
         if frames.is_frame(X) and (reset or self.imputer_.columns):
-            return self._blanked(frames.wrap(X)) if marked else X
+            return X
         floats = [np.float64, np.float32, np.float16]
         table = validate_data(self, X, reset=reset, dtype=floats, ensure_all_finite=False)
         if marked:
@@ -147,10 +146,6 @@ class LLSImputer(TransformerMixin, BaseEstimator):
     def _has_marker(self) -> bool:
         """Whether there is a single one, which applies to every column as in `KNNImputer`."""
         return np.isscalar(self.missing_values) and self.missing_values == self.missing_values
-
-    def _blanked(self, frame: Any) -> Any:
-        by_name = dict.fromkeys(map(label, frame.columns), (self.missing_values,))
-        return markers.blank_frame(frame, by_name).to_native()
 
     def _in_order(self, frame: Any) -> Any:
         """Exactly the columns of `fit`, in their order, since later steps go by position."""

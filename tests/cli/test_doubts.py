@@ -103,6 +103,7 @@ def test_alike_spellings_are_found_among_the_most_categories(shell):
         ('"NA",90,1\n"Europe",10,2\n', '"Europe",10,NA', ["--exclude=w"]),
         ("NA,90,1\nEU,10,2\n", "EU,-999,2", ["--na=-999"]),
         ("NA,90,1\nAPAC,10,2\n", "APAC,10,2", []),
+        ("NA,90,1\nZA,10,2\n", "BW,10,2", []),  # Namibia
     ],
 )
 def test_na_is_a_value_where_anything_in_the_file_says_so(shell, rows, gap, flags):
@@ -114,7 +115,9 @@ def test_na_is_a_value_where_anything_in_the_file_says_so(shell, rows, gap, flag
 @pytest.mark.parametrize(
     "text",
     [
-        "gene,v\n" + "AA,1\nAG,2\n" * 6 + "NA,2\n",
+        "colour,v\n" + "red,1\nblue,2\n" * 6 + "NA,2\n",
+        "sex,v\n" + "F,1\nM,2\n" * 6 + "NA,2\n",
+        "gene,v\n" + "AA,1\nAG,2\n" * 6 + "NA,2\nAA,NA\n",
         '"gene","v"\n' + '"AA","1"\n"AG","2"\n' * 6 + '"NA","2"\n"AA","NA"\n',
     ],
 )
@@ -159,3 +162,49 @@ def test_flags_may_name_columns_that_the_reference_lacks(shell):
     assert "'nwe'" in shell.refuses_text("a,b,new\n1,,99\n", flags[0], "--exclude=nwe")
     shell("fit", "old.csv", "-o", "model")
     assert "needs column 'b'" in shell.refuses_text("a,b\n1,\n", "--model=model", "--exclude=b")
+
+
+@pytest.mark.parametrize("status", [" p", " e", " bep", "*", " **"])
+@pytest.mark.parametrize(("sep", "mark"), [(",", "."), (";", ",")])
+def test_a_number_with_a_status_is_evidence_and_stays_as_it_is(shell, status, sep, mark):
+    rows = [[f"{i}{mark}5", "" if i == 9 else f"{i * i}{mark}2"] for i in range(14)]
+
+    def lettered(text):
+        for cell in (f"\n9{mark}5", f"{sep}64{mark}2"):
+            text = text.replace(cell, cell + status)
+        return text
+
+    clean = as_text([["a", "b"], *rows], delimiter=sep)
+    assert shell.fill(lettered(clean), "--method=knn")[0] == lettered(
+        shell.fill(clean, "--method=knn")[0]
+    )
+
+
+@pytest.mark.parametrize("unit", [" k", " m", " kg", " U", "p"])
+def test_a_unit_or_a_non_detect_is_no_status(shell, unit):
+    text = as_text([["a", "b"], *([i, i] for i in range(12)), [f"5{unit}", 5]])
+    assert f"'5{unit}' in column 'a'" in shell.refuses_text(text)
+
+
+def test_names_that_end_in_a_letter_stay_categories(shell):
+    text = "class,age\n" + "1 b,6\n7 d,12\n" * 6
+    assert shell.fill(text + ",12\n")[0] == text + "7 d,12\n"
+
+
+def test_a_word_among_numbers_with_a_status_is_the_one_named(shell):
+    text = as_text([["a", "b"], ["1 p", 1], *([i, i] for i in range(12)), ["lost", 3]])
+    assert "line 15 has 'lost'" in shell.refuses_text(text)
+
+
+@pytest.mark.parametrize("name", ["in.csv", "in.parquet"])
+def test_good_readings_get_no_quality_flag(shell, name):
+    flags = pd.Series([None] * 60, dtype=pd.CategoricalDtype(["M", "E"]))
+    flags[[7, 8, 30]], flags[[12, 50]] = "M", "E"
+    table = pd.DataFrame({"a": range(60), "t": pd.Series(range(60)).mask(flags == "M"), "q": flags})
+    table.to_csv(name, index=False) if name == "in.csv" else table.to_parquet(name)
+    said = shell("fill", name, "-o", "out.csv").err
+    out = pd.read_csv("out.csv")
+    assert out["q"].notna().sum() == 5 and out["t"].notna().all()
+    assert "column 'q' (flags, mostly blank)" in said and "--categorical" in said
+    shell("fill", name, "-o", "out.csv", "--categorical=q")
+    assert pd.read_csv("out.csv")["q"].notna().all()

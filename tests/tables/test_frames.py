@@ -460,3 +460,40 @@ def test_text_views_that_pandas_cannot_handle_are_named():
     views = pd.arrays.ArrowExtensionArray(pa.array(alternating("a", "b"), pa.string_view()))
     with pytest.raises(TypeError, match="column 's'; pass the Arrow table itself"):
         impute(pd.DataFrame({"x": X, "s": views}))
+
+
+@pytest.mark.parametrize("kind", [pd.DataFrame, pl.from_pandas, pa.table])
+def test_a_categorical_dtype_is_a_category_however_seldom_its_levels_repeat(kind):
+    levels = pd.Categorical([None if i % 7 == 0 else f"level {i // 2}" for i in range(800)])
+    frame = kind(pd.DataFrame({"x": np.arange(800) // 2, "s": levels}))
+    assert cells(impute(frame, method="knn", n_neighbors=1))["s"][::7] == [
+        f"level {i // 2}" for i in range(0, 800, 7)
+    ]
+
+
+def marks(*values, blank):
+    return [*[None] * blank, *(values * 40)[: 40 - blank]]
+
+
+FLAGS = {
+    "remark": marks("M", "E", blank=34),
+    "Temp Flag": marks("M", "E", "T", blank=16),
+    "QFLAG": marks("I", "S", blank=24),
+    "wind_qc": marks(2, 9, blank=24),
+}
+NO_FLAGS = {
+    "deck": marks("A", "B", blank=30),
+    "churn_flag": marks("Y", "N", blank=6),
+    "lactate": marks(2, 9, blank=34),
+    "flagellum": marks("long", "short", blank=24),
+}
+
+
+def test_a_blank_among_flags_stays_blank_unless_they_are_named(make):
+    frame = make({"x": X} | FLAGS | NO_FLAGS)
+    with pytest.warns(UserWarning, match=r"and 'wind_qc' \(flags, mostly blank\)"):
+        filled = nw.from_native(impute(frame, method="knn"))
+    assert all(filled[name].null_count() == own.count(None) for name, own in FLAGS.items())
+    assert not any(filled[name].null_count() for name in NO_FLAGS)
+    named = nw.from_native(impute(frame, method="knn", categorical=list(FLAGS)))
+    assert not any(named[name].null_count() for name in FLAGS)

@@ -81,3 +81,35 @@ def test_the_command_line(shell):
 def test_wrong_markers_are_refused(markers, words):
     with pytest.raises(ValueError, match=words):
         impute(X, missing_values=markers)
+
+
+@pytest.mark.filterwarnings("ignore:Passed through")
+def test_the_transformer_leaves_a_marker_in_a_column_that_passes_through():
+    frame = pd.DataFrame({"id": range(80), "a": np.nan_to_num(X[:, 0]).astype(int), "b": X[:, 1]})
+    filled = LLSImputer(missing_values=0).fit_transform(frame)
+    assert filled["id"].equals(frame["id"]) and filled["a"].dtype == int and filled["a"].all()
+
+
+@pytest.mark.parametrize("kind", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_censored_text_is_read_alike_in_frames_and_files(shell, kind):
+    cells = [
+        "<0.5",
+        "≤ 0.5",
+        "<=.5",
+        "NA",
+        "-999.0",
+        " 0.7",
+        "1e0",
+        "+1.5",
+        "2.",
+        "3",
+        "4",
+        "5",
+    ] * 2
+    table = {"lead": cells, "zinc": [1.0, 1.2, 1.1, 1.3, 1.2, 2, 3, 4, 5, 6, 8, 9] * 2}
+    filled = impute(kind(table), censored={"lead": "below"}, missing_values=-999)["lead"].to_numpy()
+    assert filled[5:12].tolist() == [0.7, 1, 1.5, 2, 3, 4, 5]
+    assert (filled[:3] <= 0.5).all() and (filled > 0).all()
+    text = pd.DataFrame(table).to_csv(index=False)
+    shell.fill(text, "--censored=lead=below", "--na=-999")
+    np.testing.assert_allclose(pd.read_csv("out.csv")["lead"], filled, atol=0.002)

@@ -120,6 +120,15 @@ GUESSED = {
         lambda: (dict(zip("abcd", x.T, strict=True)) for x in X.split(16)),
         "batch['a'], batch['b'], batch['c'], batch['d'] as the columns",
     ),
+    "columns beside a label": (
+        lambda: loader(lambda i: dict(zip("abcd", X[i], strict=True)) | {"label": i}),
+        "batch['a'], batch['b'], batch['c'], batch['d'] as the columns, "
+        "and left out batch['label']",
+    ),
+    "a target that is wider": (
+        lambda: loader(lambda i: {"x": X[i], "targets": CODES[i].double()}),
+        "batch['x'], and left out batch['targets']",
+    ),
     "records": (
         lambda: Items(record),
         "batch['a'], batch['b'], batch['c'], batch['d'] as the columns, and left out batch['name']",

@@ -25,7 +25,7 @@ from .._core.trial import HIDDEN_SHARE, MOST_ROWS
 from .._core.warp_choice import fit_warp
 from .._options import Options, listed
 from .._runtime.chunks import memory_limit
-from .._tables.limits import Limits
+from .._tables.settings import Limits
 from .bounds import find_bounds
 
 CELL_BYTES = 1024  # of working memory for each feature of a row, besides its matrices

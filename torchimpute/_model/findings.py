@@ -54,7 +54,7 @@ class FewCompleteRows(Finding):
 class UnusedContext(Finding):
     """Names in the table as it was given. The time is True for a pandas index."""
 
-    time: str | bool | None
+    time: str | tuple[str, ...] | bool | None
     group: str | None
 
 

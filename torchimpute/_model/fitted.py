@@ -137,8 +137,7 @@ def learn(
     if table.numbers is not None:
         rows = table.numbers.to(x.device)[model.reference.rows]
         model = model.replace(reference=model.reference.replace(rows=rows))
-    else:
-        model = model.replace(reference=model.reference.replace(n_rows=len(x)))
+    model = model.replace(reference=model.reference.replace(n_rows=table.n_rows))
     return Fitted(model, table.columns, options), noticed + inspection.hints(table)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from .._core.backend import Backend
 from .._model.fill import Filler
 from .._model.fitted import Fitted
-from .._tables import markers
+from .._tables.arrays import blank_markers
 from . import wide
 from .graph import Builder
 from .lowering import EveryFeature
@@ -39,7 +39,7 @@ def portable(fitted: Fitted) -> fx.GraphModule:
     # A copy, or an export would keep its example's strides, for which ONNX has no operator.
     rows = x.clone(memory_format=torch.contiguous_format).reshape(-1, width)
     if (table := fitted.read.numeric_markers) is not None:
-        rows = markers.blank(rows, graph.constant(table))
+        rows = blank_markers(rows, graph.constant(table))
     exact = rows.type_as(limits)
     graph.demand(
         exact.dtype == torch.float64,

@@ -120,6 +120,13 @@ def read_row_numbers(rows: Any, leading: tuple[int, ...], most: int | None) -> T
     return own
 
 
+def blank_markers(x: Tensor, markers: Tensor | None) -> Tensor:
+    """x with NaN wherever it holds one of its column's `markers`, which are (markers, columns)."""
+    if markers is None:
+        return x
+    return x.masked_fill((x[:, None] == markers.to(x)).any(1), torch.nan)
+
+
 def refuse_infinity(x: Tensor, name: str = "x", columns: Sequence[Any] | None = None) -> None:
     if x.isinf().any():
         row, column = x.isinf().nonzero()[0].tolist()

@@ -1,6 +1,7 @@
 """Find the table in each batch of a loader, a dataset or another iterable."""
 
 import math
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
@@ -14,6 +15,8 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from . import frames
 from .arrays import read_array
+
+LABEL = re.compile(r"(?i)(\['|\.)(labels?|targets?)\b")  # in a name such as batch['label']
 
 
 def is_stream(data: Any) -> bool:
@@ -94,12 +97,14 @@ def _choose(entries: dict[str, Any], collated: bool, indexed: bool) -> tuple[lis
 
     That is a tuple's first entry if it is a table, else the largest table, of floats if there is
     one, else all the numbers. A vector is a row where items are rows, and a column in a batch.
+    A label is never taken, since it will be absent in use.
     """
     if list(entries) == ["batch"] and not collated:
         return ["batch"], False
     if len(getattr(entries.get("batch[0]"), "shape", ())) > 1:
         return ["batch[0]"], False
     shapes = {name: _shape(entry) or () for name, entry in entries.items() if _kind(entry)}
+    shapes = {name: shape for name, shape in shapes.items() if not LABEL.search(name)} or shapes
     if not shapes:
         raise TypeError(
             f"a batch holds no numbers in {_listed(list(entries)) or 'it'}; pass batches of "

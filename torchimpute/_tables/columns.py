@@ -1,8 +1,6 @@
 """A column of a data frame as the imputer knows it, and the words for columns in messages."""
 
-import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple
@@ -11,16 +9,11 @@ import numpy as np
 
 Label = str | int | float | bool
 
-TIME, GROUP, DATES = "the time", "the group", "dates or times"  # reasons to pass a column through
+# Reasons to pass a column through.
+TIME, GROUP, DATES = "the time", "the group", "dates or times"
 TICKS, IDENTIFIERS = "a single value, as in a tick box", "identifiers"
 FREE_TEXT = "identifiers or free text"
-DATE = re.compile(
-    r"(\d{1,4}([-/.])\d\d?\2\d\d?(\d\d)?|\d\d?[- ][A-Za-z]{3,9}[- ]\d{2,4})([ T].*)?"
-    r"|\d\d?:\d\d(:[\d.]+)?( ?[AP]M)?"
-)
-NUMERAL = re.compile(r"\s*[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?\s*")
-
-COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+FLAGS, NO_VALUES, UNSUPPORTED = "flags, mostly blank", "no values", "an unsupported dtype"
 
 
 class Column(NamedTuple):
@@ -95,25 +88,3 @@ def label(value: Any) -> Label:
 
 def is_number(value: Any) -> bool:
     return isinstance(value, Real | Decimal) and not isinstance(value, bool)
-
-
-def floats(series: Any) -> np.ndarray:
-    """The cells of a numeric Narwhals series that are not null."""
-    cells = series.drop_nulls() if series.null_count() else series
-    if cells.implementation.is_polars():  # NumPy has nothing for its 128-bit types
-        cells = cells.to_native().cast(float)
-    return cells.to_numpy().astype(float, copy=False)
-
-
-def compact_dates(numbers: np.ndarray, spelling: str) -> list[datetime]:
-    """The moments that numbers such as 20240301 spell, as far as they do."""
-    moments = []
-    for number in numbers:
-        try:
-            moment = datetime.strptime(text := f"{number:.15g}", spelling)
-        except ValueError:
-            break
-        if moment.strftime(spelling) != text or 2200 <= moment.year < 9999 or moment.year <= 1800:
-            break
-        moments.append(moment)
-    return moments

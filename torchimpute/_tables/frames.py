@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from .._core.temporal.clock import Keys
 from .arrays import Rows
-from .columns import Column, Label, by_reason, floats, is_number, label, listing, used
-from .series import factorize, fill_series, like, narwhals
+from .columns import Column, Label, by_reason, label, listing
+from .contents import Contents
+from .series import fill_series, like, narwhals
 
 FRAMES = ("pandas.DataFrame", "polars.DataFrame", "pyarrow.Table", "pyarrow.RecordBatch")
-UNSEEN = -1.0  # the code of a category that the reference does not have
 
 
 def is_frame(data: Any, kinds: Sequence[str] = FRAMES) -> bool:
@@ -118,7 +118,13 @@ def indicator_name(name: Label) -> str:
 
 def select(frame: Any, names: Sequence[Label], name: str) -> Any:
     """The columns of a Narwhals frame that have these `names`, in that order."""
-    positions = _positions(frame, names, name)
+    place = {label(own): j for j, own in enumerate(frame.columns)}
+    if absent := [wanted for wanted in names if wanted not in place]:
+        raise ValueError(
+            f"{name} lacks {listing(absent)}, which the reference has; add what is absent, with "
+            "every cell missing if need be"
+        )
+    positions = [place[wanted] for wanted in names]
     return frame if positions == list(range(frame.shape[1])) else frame[:, positions]
 
 
@@ -133,50 +139,17 @@ def concat(frames: list[Any]) -> Any:
     )
 
 
-def read(frame: Any, columns: Sequence[Column], name: str = "x", blank: Any = None) -> Frame:
-    """The used `columns` of a Narwhals frame, matched by name.
-
-    The values come from `blank`, if there is such a copy with further gaps.
-    """
-    columns = used(columns)
-    positions = _positions(frame, [column.name for column in columns], name)
-    every, values = (list(own.iter_columns()) for own in (frame, frame if blank is None else blank))
-    series = [every[j] for j in positions]
-    x = np.full((len(frame), len(columns)), np.nan)
-    for j, (one, column) in enumerate(zip((values[j] for j in positions), columns, strict=True)):
-        present = ~one.is_null().to_numpy()
-        if present.any():
-            x[present, j] = _codes(one, column) if column.categories else _numbers(one, name)
-    return Frame(torch.from_numpy(x), columns, series, frame)
-
-
-def _positions(frame: Any, names: Sequence[Label], name: str) -> list[int]:
-    positions = {label(own): j for j, own in enumerate(frame.columns)}
-    if absent := [wanted for wanted in names if wanted not in positions]:
-        raise ValueError(
-            f"{name} lacks {listing(absent)}, which the reference has; add what is absent, with "
-            "every cell missing if need be"
-        )
-    return [positions[wanted] for wanted in names]
-
-
-def _numbers(series: Any, name: str) -> np.ndarray:
-    """The cells that are not null."""
-    if not (series.dtype.is_numeric() or series.dtype.is_boolean()):
-        for value in series.drop_nulls().to_list():
-            if not is_number(value):
-                raise TypeError(
-                    f"column {series.name!r} of {name} holds {value!r}, and the imputer was "
-                    "fitted on numbers there; convert the column to numbers"
-                )
-    return floats(series)
-
-
-def _codes(series: Any, column: Column) -> np.ndarray:
-    """The codes of the cells that are not null."""
-    known = {category: float(code) for code, category in enumerate(column.categories)}
-    index, values = factorize(series.drop_nulls())
-    return np.array([*(known.get(label(value), UNSEEN) for value in values), np.nan])[index]
+def encode(frame: Any, columns: list[Column], contents: Iterable[Contents], name: str) -> Frame:
+    """A Narwhals frame with the `contents` of its used `columns` as numbers and codes."""
+    x, series, limits = np.empty((len(frame), len(columns))), [], None
+    for j, (column, own) in enumerate(zip(columns, contents, strict=True)):
+        x[:, j] = own.codes(column.categories) if column.categories else own.numbers(name)
+        series.append(own.series)
+        if own.limits is not None:
+            limits = np.full_like(x, np.nan) if limits is None else limits
+            limits[:, j] = own.limits
+    limits = None if limits is None else torch.from_numpy(limits)
+    return Frame(torch.from_numpy(x), columns, series, frame, limits=limits)
 
 
 def with_series(frame: Any, series: list[Any]) -> Any:

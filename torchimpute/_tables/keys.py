@@ -12,30 +12,26 @@ from torch import Tensor
 from .._core.seeded import mix
 from .._core.temporal.clock import Clock, Keys
 from .._core.twins import occurrences
-from .._options import Options, several
-from . import frames, stamps
-from .columns import Label, label, locate
+from .._options import Options
+from . import frames, stamps, time_parts
+from .columns import Label, label
+from .dates import NUMERALS
 from .series import factorize, narwhals
+from .settings import key_positions
 
 NAMELESS = 0  # the hash of a gap in a group column
 
 
-def positions(options: Options, names: Sequence[Label]) -> tuple[list[int], list[int]]:
-    """Where the time's columns and the group's are."""
-    time = () if options.time is True else several(options.time)
-    return (
-        [locate(column, names, "time") for column in time],
-        [locate(column, names, "group") for column in several(options.group)],
-    )
-
-
-def of_array(x: Tensor, series: Tensor | None, options: Options) -> Keys:
+def of_array(
+    x: Tensor, series: Tensor | None, options: Options, fitted: Clock | None = None
+) -> Keys:
     """x is (rows, columns). `series` numbers the entries of a (..., steps, columns) table."""
-    time, group = positions(options, range(x.shape[1]))
-    x = x.detach()
-    stamp = x[:, time].double().sum(1).cpu() if time else None
-    hashes = [_hash_numbers(x[:, column].double().cpu()) for column in group]
-    return _keys(len(x), stamp, Clock("numbers"), hashes, series, options)
+    time, group = key_positions(options, range(x.shape[1]))
+    cells = {j: x[:, j].detach().double().cpu() for j in (*time, *group)}
+    spellings = zip(time, _spellings(fitted, len(time)), strict=True)
+    when = [stamps.of_numbers(j, cells[j].numpy(), spelling) for j, spelling in spellings]
+    hashes = [_hash_numbers(cells[j]) for j in group]
+    return _keys(len(x), *_stamp(when, fitted), hashes, series, options)
 
 
 def of_frame(
@@ -46,18 +42,38 @@ def of_frame(
     fitted: Clock | None = None,
     start: int = 0,
 ) -> Keys:
-    """From a Narwhals frame's columns of these names. Several time columns are added up."""
+    """From a Narwhals frame's columns of these names. It begins at row `start` of its table."""
     nw, native = narwhals(), frame.to_native()
-    when = list(frames.select(frame, time, "x").iter_columns()) if time else []
+    columns = list(frames.select(frame, time, "x").iter_columns()) if time else []
     if options.time is True and has_time_index(native):
-        when = [nw.from_native(native.index.to_series(name="the index"), series_only=True)]
-    spellings = [*(fitted.spellings if fitted else ()), *[""] * len(when)]
-    read = [stamps.read(*pair, start) for pair in zip(when, spellings, strict=False)]
-    stamp = torch.from_numpy(np.sum([each.values for each in read], 0)) if read else None
-    kind = "dates" if any(each.dated for each in read) else "numbers"
+        columns = [nw.from_native(native.index.to_series(name="the index"), series_only=True)]
+    spellings = zip(columns, _spellings(fitted, len(columns)), strict=True)
+    when = [stamps.read(series, spelling, start) for series, spelling in spellings]
     whose = frames.select(frame, group, "x").iter_columns() if group else ()
-    clock = Clock(kind, tuple(each.spelling for each in read))
-    return _keys(len(frame), stamp, clock, list(map(_hash_series, whose)), None, options, start)
+    hashes = list(map(_hash_series, whose))
+    return _keys(len(frame), *_stamp(when, fitted, start), hashes, None, options, start)
+
+
+def _spellings(fitted: Clock | None, count: int) -> Sequence[str]:
+    """How the time's columns were read at `fit`. Version 0.2.0 saved none for an array's."""
+    if fitted is None:
+        return [""] * count
+    return fitted.spellings if len(fitted.spellings) == count else [NUMERALS] * count
+
+
+def _stamp(
+    columns: Sequence[stamps.Stamps], fitted: Clock | None, start: int = 0
+) -> tuple[Tensor | None, Clock]:
+    if not columns:
+        return None, Clock("none")
+    if len(columns) == 1:
+        _, values, kind, spelling = columns[0]
+        clock = Clock("numbers" if kind == "number" else "dates", (spelling,))
+    else:
+        known = _spellings(fitted, len(columns)) if fitted else ()
+        values, spellings = time_parts.combine(columns, known, start)
+        clock = Clock("dates", spellings)
+    return torch.tensor(values, dtype=torch.float64, device="cpu"), clock
 
 
 def series_of(leading: tuple[int, ...]) -> Tensor | None:
@@ -91,7 +107,7 @@ def _keys(
         unit, named = mix(unit, series), torch.zeros_like(named)
     if stamp is None and options.time is True:
         return Keys(unit, named, occurrences(unit).double() + start, Clock("order"))
-    return Keys(unit, named, stamp, Clock("none") if stamp is None else clock)
+    return Keys(unit, named, stamp, clock)
 
 
 def _hash_series(series: Any) -> Tensor:

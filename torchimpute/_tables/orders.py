@@ -1,42 +1,35 @@
 """The `ordinal` option: which categories are ordered, and how."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core.categories import follows_order
-from .._options import Options, listed
-from . import frames
-from .columns import NUMERAL, Column, Label, label, locate
-from .series import narwhals
+from .cells import NUMERAL
+from .columns import Column, Label, label
+from .frames import Frame
+from .series import levels_of
 
 Orders = dict[int, tuple[float, ...]]  # by used column: its codes in order, or () for its numbers
 JUDGING_ROWS = 2**14
 
 
-def named(options: Options, names: Sequence[Label]) -> dict[int, tuple[Any, ...]]:
-    """The positions of the columns in `ordinal`, each with its levels if they are listed."""
-    return {locate(column, names, "ordinal"): levels for column, levels in listed(options.ordinal)}
+def of_array(x: Tensor, given: Mapping[int, Sequence[Any]]) -> Orders:
+    """`given` has the columns in `ordinal`, each with its levels if they are listed."""
+    return {j: _codes(Column(j, "category"), x[:, j], levels) for j, levels in given.items()}
 
 
-def of_array(x: Tensor, options: Options) -> Orders:
-    orders = named(options, range(x.shape[1]))
-    return {j: _codes(Column(j, "category"), x[:, j], levels) for j, levels in orders.items()}
-
-
-def of_frame(rows: frames.Frame, options: Options) -> Orders:
-    """Without the option, ordered dtypes count, where the table bears their order out."""
-    every = [label(name) for name in rows.source.columns]
-    given = {every[j]: levels for j, levels in named(options, every).items()}
+def of_frame(rows: Frame, given: Mapping[Label, Sequence[Any]] | None) -> Orders:
+    """Without the option, an ordered dtype counts if the other columns rise or fall with it."""
     orders = {}
     for j, (column, series) in enumerate(zip(rows.columns, rows.series, strict=True)):
-        if column.name in given:
+        if given and column.name in given:
             levels = given[column.name] or _of_dtype(series) or _of_numerals(column)
             orders[j] = _codes(column, rows.x[:, j], levels)
-        elif options.ordinal is None and column.categories and (levels := _of_dtype(series)):
+        elif given is None and column.categories and (levels := _of_dtype(series)):
             codes = _codes(column, rows.x[:, j], levels)
             if _borne_out(rows.x[:: len(rows.x) // JUDGING_ROWS + 1], j, codes):
                 orders[j] = codes
@@ -44,19 +37,8 @@ def of_frame(rows: frames.Frame, options: Options) -> Orders:
 
 
 def _of_dtype(series: Any) -> tuple[Label, ...]:
-    """The levels of an ordered dtype, and none for any other."""
-    nw, native = narwhals(), series.to_native()
-    if series.dtype not in (nw.Categorical, nw.Enum):
-        return ()
-    if series.implementation.is_polars():
-        levels = getattr(series.dtype, "categories", ())
-    elif series.implementation.is_pandas() and native.dtype == "category":
-        levels = native.cat.categories if native.cat.ordered else ()
-    else:
-        cells = native.array.__arrow_array__() if series.implementation.is_pandas() else native
-        ordered = cells.type.ordered and cells.num_chunks
-        levels = cells.unify_dictionaries().chunk(0).dictionary.to_pylist() if ordered else ()
-    return tuple(map(label, levels))
+    levels, ordered = levels_of(series)
+    return tuple(map(label, levels)) if ordered else ()
 
 
 def _of_numerals(column: Column) -> tuple[Label, ...]:
@@ -67,12 +49,15 @@ def _of_numerals(column: Column) -> tuple[Label, ...]:
             f"known; list them, as in ordinal={{{column.name!r}: ['low', 'high']}}, or give the "
             "column an ordered dtype"
         )
-    return tuple(sorted(column.categories, key=lambda c: float(str(c).replace(",", "."))
-                        if isinstance(c, str) else c))  # fmt: skip
+    return tuple(sorted(column.categories, key=_value))
+
+
+def _value(level: Label) -> float:
+    return float(level.replace(",", ".").replace("−", "-")) if isinstance(level, str) else level
 
 
 def _codes(column: Column, cells: Tensor, levels: Sequence[Any]) -> tuple[float, ...]:
-    """What stands for each of the levels in the table. An absent one keeps its step, as -inf."""
+    """What stands for each of the levels in the table. An absent one keeps its rank, as -inf."""
     if not levels:
         return ()
     if column.categories:

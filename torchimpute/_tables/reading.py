@@ -10,37 +10,29 @@ from torch import Tensor
 from .._core.encodings import MAX_FEATURES
 from .._core.temporal.clock import Clock, Keys
 from .._options import Options
-from . import frames, keys, limits, markers, orders, streams
-from .arrays import Table, read_array, refuse_infinity
+from . import contents, frames, hints, keys, orders, settings, streams
+from .arrays import Table, blank_markers, read_array, refuse_infinity
 from .batches import is_stream
-from .columns import (
-    GROUP,
-    TIME,
-    Column,
-    Label,
-    by_reason,
-    label,
-    locate,
-    passed,
-    used,
-)
+from .columns import GROUP, NO_VALUES, TIME, Column, Label, by_reason, label, passed, used
 from .frames import Frame, is_frame
-from .roles import classify, likely_keys
+from .roles import classify
+from .settings import Limits, Setting
 
 
 class Prepared(NamedTuple):
-    """A checked table that a reference can be learnt from."""
+    """The rows that a reference is learnt from: at most `max_reference`, and checked."""
 
     x: Tensor  # (rows, used columns)
     names: Sequence[Label]  # of those columns; an array's are their positions
     columns: tuple[Column, ...] | None
     categorical: list[int]
     options: Options  # with bounds and orders for x's columns alone, by position
-    numbers: Tensor | None  # each row's place in its stream
+    numbers: Tensor | None  # each row's place in its table or stream, if that was sampled
+    n_rows: int | None  # of the table; a stream may hold other rows the next time
     keys: Keys | None = None
     aside: tuple[int, ...] = ()  # an array's time and group columns, which x holds as 0
-    unused: tuple[str | bool | None, str | None] = (None, None)  # a likely time and group
-    censored: limits.Limits | None = None
+    unused: tuple[hints.Time, str | None] = (None, None)  # a likely time and group
+    censored: Limits | None = None
 
 
 def prepare(
@@ -50,45 +42,116 @@ def prepare(
 
     The `numeric` columns are numbers even if they look like identifiers, dates or tick boxes.
     """
-    numbers = series = None
-    if is_stream(data):
-        if observed is not None:
-            raise TypeError("observed cannot go with batches; put NaN at the gaps of each batch")
-        data, numbers, series = streams.sample(data, options.max_reference, options.in_context)
+    if not is_stream(data):
+        if is_frame(data):
+            return _prepare_frame(_wrap(data, observed), options, name, numeric)
+        return _prepare_array(read_array(data, observed, name), options, name)
+    if observed is not None:
+        raise TypeError("observed cannot go with batches; put NaN at the gaps of each batch")
+    data, numbers, series = streams.sample(data, options.max_reference, options.in_context)
     if is_frame(data):
-        frame = _wrap(data, observed)
-        _demand_table(frame.shape, name)
-        rows, columns = _read_new(frame, options, name, numeric)
-        categorical = [j for j, column in enumerate(rows.columns) if column.role == "category"]
-        found = Prepared(
-            rows.x, rows.names, columns, categorical, _for_used(options, columns), numbers,
-            rows.keys, unused=_unused(frame, columns, options, rows.x),
-        )  # fmt: skip
-        every, cells = [column.name for column in columns], rows.limits
-        ordered = orders.of_frame(rows, options)
+        found = _prepare_frame(frames.wrap(data), options, name, numeric)
     else:
-        table = read_array(data, observed, name)
-        _demand_table((*table.leading, table.x.shape[1]), name)
-        names = list(range(table.x.shape[1]))
-        table = Reader(None, len(names), options, None).array(table, series)
-        categorical = [j for j in _positions(options, names) if j not in table.aside]
-        found = Prepared(
-            table.x.detach(), names, None, categorical, options, numbers, table.keys, table.aside
-        )
-        every, cells = list(names), None
-        ordered = {j: o for j, o in orders.of_array(found.x, options).items() if j in categorical}
-    refuse_infinity(found.x, name, found.names)
-    found = found._replace(options=dataclasses.replace(found.options, ordinal=ordered))
-    if options.censored:
-        eligible = {n for j, n in enumerate(found.names) if j not in (*categorical, *found.aside)}
-        found = found._replace(
-            censored=limits.of_table(options, every, eligible, found.names, cells)
-        )
+        found = _prepare_array(read_array(data), options, name, series)
     one_series = options.time is True and options.group is None and series is None
-    if one_series and numbers is not None and found.keys and found.keys.clock.kind == "order":
+    if one_series and found.keys and found.keys.clock.kind == "order":
         # The stretches of a sample do not follow on from one another.
         found = found._replace(keys=found.keys._replace(stamp=numbers.double()))
-    return found
+    return found._replace(numbers=numbers, n_rows=None)
+
+
+def _prepare_array(
+    table: Table, options: Options, name: str, series: Tensor | None = None
+) -> Prepared:
+    _demand_table((*table.leading, table.x.shape[1]), name)
+    names = list(range(table.x.shape[1]))
+    table = Reader(None, len(names), options, None).array(table, series)
+    refuse_infinity(table.x, name)
+    x, own_keys = table.x.detach(), table.keys
+    if (kept := streams.kept_rows(len(x), own_keys, options.max_reference)) is not None:
+        x, own_keys = x[kept.to(x.device)], own_keys and own_keys.take(kept)
+    categorical = sorted(settings.declared_categories(options, names).difference(table.aside))
+    given = {j: o for j, o in settings.orders_given(options, names).items() if j in categorical}
+    censored = None
+    if options.censored:
+        numeric = dict.fromkeys(names, True) | dict.fromkeys([*categorical, *table.aside], False)
+        censored = settings.limits(options, names, numeric, None)
+    options = dataclasses.replace(options, ordinal=orders.of_array(x, given))
+    return Prepared(
+        x, names, None, categorical, options, kept, len(table.x), own_keys, table.aside,
+        censored=censored,
+    )  # fmt: skip
+
+
+def _prepare_frame(frame: Any, options: Options, name: str, numeric: Collection[Label]) -> Prepared:
+    _demand_table(frame.shape, name)
+    rows, columns, kept = _survey(frame, options, name, numeric)
+    refuse_infinity(rows.x, name, rows.names)
+    time = group = None
+    if len(frame) >= 20 and rows.x.isnan().any():
+        time = hints.likely_time(frame, columns) if options.time is None else None
+        group = hints.likely_group(frame, columns) if options.group is None else None
+    if kept is not None:
+        limits = None if rows.limits is None else rows.limits[kept]
+        rows = rows._replace(x=rows.x[kept], keys=rows.keys and rows.keys.take(kept), limits=limits)
+    names = [column.name for column in columns]
+    is_number = {column.name: column.role == "number" for column in rows.columns}
+    censored = settings.limits(options, names, is_number, rows.limits) if options.censored else None
+    given = {names[j]: levels for j, levels in settings.orders_given(options, names).items()}
+    ordinal = orders.of_frame(rows, None if options.ordinal is None else given)
+    categorical = [j for j, column in enumerate(rows.columns) if column.role == "category"]
+    options = dataclasses.replace(options, ordinal=ordinal, bounds=_used_bounds(options, columns))
+    return Prepared(
+        rows.x, rows.names, columns, categorical, options, kept, len(frame), rows.keys,
+        unused=(time, group), censored=censored,
+    )  # fmt: skip
+
+
+def _survey(
+    frame: Any, options: Options, name: str, numeric: Collection[Label] = ()
+) -> tuple[Frame, tuple[Column, ...], Tensor | None]:
+    """A new frame as numbers, the roles of all its columns, and the rows to keep.
+
+    Roles are judged on all the rows. Categories are listed from the kept ones, since the saved
+    model names them.
+    """
+    names = [label(own) for own in frame.columns]
+    time, group = ([names[j] for j in js] for js in settings.key_positions(options, names))
+    own_keys = keys.of_frame(frame, time, group, options) if options.in_context else None
+    kept = streams.kept_rows(len(frame), own_keys, options.max_reference)
+    reasons = dict.fromkeys(time, TIME) | dict.fromkeys(group, GROUP)
+    declared, given = (
+        settings.declared_categories(options, names),
+        settings.for_columns(options, names),
+    )
+    columns, held = [], []
+    for j, (own, series) in enumerate(zip(names, frame.iter_columns(), strict=True)):
+        if own in reasons:
+            columns.append(Column(own, "passed", reason=reasons[own]))
+            continue
+        column, found = classify(series, given[j], j in declared, own in numeric)
+        if found and found.values is not None:
+            categories = found.categories(slice(None) if kept is None else kept.numpy())
+            column = column._replace(categories=categories)
+            if not categories:
+                column, found = Column(own, "passed", reason=f"{NO_VALUES} in the sample"), None
+        columns.append(column)
+        held += [found] if found else []
+    if not held:
+        raise ValueError(
+            f"the frame has no column of numbers or categories: "
+            f"{', '.join(by_reason(passed(columns)))}; convert some to numbers, or name them in "
+            "categorical"
+        )
+    rows = frames.encode(frame, used(columns), held, name)
+    return rows._replace(keys=own_keys), tuple(columns), kept
+
+
+def read_alone(data: Any, observed: Any, options: Options) -> Table | Frame:
+    """A table that no reference gives a meaning to."""
+    if not is_frame(data):
+        return read_array(data, observed)
+    return _survey(_wrap(data, observed), options, "x")[0]
 
 
 class Reader:
@@ -99,13 +162,13 @@ class Reader:
     ) -> None:
         self.columns, self.width, self.options, self.clock = columns, width, options, clock
         self.names = [column.name for column in columns] if columns else list(range(width))
-        self.time, self.group = keys.positions(options, self.names)
-        self.markers = markers.for_columns(options, self.names)
-        self.sides = {
-            name: side for name, (side, _) in limits.for_columns(options, self.names).items()
-        }
-        self.numeric_markers = markers.as_table(self.markers, columns)
+        self.time, self.group = settings.key_positions(options, self.names)
+        self.settings = settings.for_columns(options, self.names)  # of the used columns
         self.coded = [j for j, column in enumerate(used(columns or ())) if column.categories]
+        if columns:
+            pairs = zip(self.settings, columns, strict=True)
+            self.settings = [setting for setting, column in pairs if column.role != "passed"]
+        self.numeric_markers = settings.numeric_markers(self.settings, self.coded)
 
     def __call__(self, data: Any, observed: Any = None) -> Table | Frame:
         if isinstance(data, Tensor) or not is_frame(data):
@@ -134,12 +197,12 @@ class Reader:
         return rows._replace(keys=self.keys(frame, time, group))
 
     def array(self, table: Table, series: Tensor | None = None) -> Table:
-        table = table._replace(x=markers.blank(table.x, self.numeric_markers))
+        table = table._replace(x=blank_markers(table.x, self.numeric_markers))
         if not self.options.in_context or torch.compiler.is_compiling():  # the operator reads keys
             return table
         refuse_infinity(table.x)
         series = keys.series_of(table.leading) if series is None else series
-        found = keys.of_array(table.x, series, self.options)
+        found = keys.of_array(table.x, series, self.options, self.clock)
         return table.setting_aside(self.time + self.group, found)
 
     def keys(
@@ -150,22 +213,14 @@ class Reader:
 
     def frame(self, frame: Any, columns: Sequence[Column], name: str) -> Frame:
         """`columns` stand for the used ones, in their order, under the names in this frame."""
-        by_name = self.markers_of(columns)
-        fitted = used(self.columns or [Column(name, "number") for name in self.names])
-        sides = {
-            column.name: self.sides[own.name]
-            for column, own in zip(used(columns), fitted, strict=True)
-            if own.name in self.sides and own.role == "number"
-        }
-        blank = markers.blank_frame(frame, by_name) if by_name else frame
-        return _read(frame, *limits.of_cells(blank, sides, True), columns, name)
+        columns = used(columns)
+        every = frames.select(frame, [column.name for column in columns], name).iter_columns()
+        return frames.encode(frame, columns, map(_contents, every, columns, self.settings), name)
 
     def markers_of(self, columns: Sequence[Column]) -> dict[Label, tuple[Any, ...]]:
         """The markers of the used columns, under the names that `columns` give them."""
-        own = self.markers
-        if own and self.columns:
-            own = [m for m, c in zip(own, self.columns, strict=True) if c.role != "passed"]
-        return dict(zip((column.name for column in used(columns)), own, strict=False))
+        pairs = zip(used(columns), self.settings, strict=True)
+        return {column.name: setting.markers for column, setting in pairs if setting.markers}
 
     def _demand_codes(self, x: Tensor) -> None:
         """An array stands for a fitted frame's categories by their positions."""
@@ -180,57 +235,9 @@ class Reader:
             )
 
 
-def read_alone(data: Any, observed: Any, options: Options) -> Table | Frame:
-    """A table that no reference gives a meaning to."""
-    if not is_frame(data):
-        return read_array(data, observed)
-    return _read_new(_wrap(data, observed), options, "x")[0]
-
-
-def _read_new(
-    frame: Any, options: Options, name: str, numeric: Collection[Label] = ()
-) -> tuple[Frame, tuple[Column, ...]]:
-    names = [label(own) for own in frame.columns]
-    own = dict(zip(names, markers.for_columns(options, names), strict=False))
-    blank = markers.blank_frame(frame, own) if own else frame
-    sides = {name: side for name, (side, _) in limits.for_columns(options, names).items()}
-    blank, found = limits.of_cells(blank, sides, False)
-    columns = _survey(blank, options, numeric)
-    rows = _read(frame, blank, found, columns, name)
-    if options.in_context:
-        time, group = ([names[j] for j in own] for own in keys.positions(options, names))
-        rows = rows._replace(keys=keys.of_frame(frame, time, group, options))
-    return rows, columns
-
-
-def _read(
-    frame: Any, blank: Any, found: dict[Label, Any], columns: Sequence[Column], name: str
-) -> Frame:
-    """`blank` has the frame's values. Its columns with limits, which are `found`, become floats."""
-    rows = frames.read(frame, columns, name, blank)
-    if not found:
-        return rows
-    cells, series = torch.full_like(rows.x, torch.nan), list(rows.series)
-    for j, own in enumerate(rows.names):
-        if own in found:
-            cells[:, j], series[j] = (
-                torch.from_numpy(found[own]),
-                frames.select(blank, [own], name)[:, 0],
-            )
-    return rows._replace(series=series, limits=cells)
-
-
-def _unused(
-    frame: Any, columns: Sequence[Column], options: Options, x: Tensor
-) -> tuple[str | bool | None, str | None]:
-    """The time and the group that a table with gaps plainly has, and that were not given."""
-    if len(x) < 20 or not x.isnan().any():
-        return None, None
-    time, group = likely_keys(frame, columns)
-    return (
-        (keys.has_time_index(frame.to_native()) or time) if options.time is None else None,
-        group if options.group is None else None,
-    )
+def _contents(series: Any, column: Column, setting: Setting) -> contents.Contents:
+    found = contents.read(series, setting.markers, as_values=bool(column.categories))
+    return found.as_censored(setting) if column.role == "number" else found
 
 
 def _demand_width(found: int, width: int) -> None:
@@ -260,37 +267,13 @@ def _demand_table(shape: tuple[int, ...], name: str) -> None:
         )
 
 
-def _survey(frame: Any, options: Options, numeric: Collection[Label]) -> tuple[Column, ...]:
-    names = [label(name) for name in frame.columns]
-    declared, (time, group) = _positions(options, names), keys.positions(options, names)
-    reasons = dict.fromkeys(time, TIME) | dict.fromkeys(group, GROUP)
-    columns = tuple(
-        Column(names[j], "passed", reason=reasons[j])
-        if j in reasons
-        else classify(one, j in declared, names[j] in numeric)
-        for j, one in enumerate(frame.iter_columns())
-    )
-    if not used(columns):
-        why = ", ".join(by_reason(passed(columns)))
-        raise ValueError(
-            f"the frame has no column of numbers or categories: {why}; convert some to "
-            "numbers, or name them in categorical"
-        )
-    return columns
-
-
-def _positions(options: Options, names: Sequence[Label]) -> list[int]:
-    """Where the columns named in `categorical` or `ordinal` are."""
-    found = [locate(column, names, "categorical") for column in options.categorical or ()]
-    return [*found, *orders.named(options, names)]
-
-
-def _for_used(options: Options, columns: Sequence[Column]) -> Options:
-    """The options without the bounds of the columns that are passed through."""
+def _used_bounds(options: Options, columns: Sequence[Column]) -> Any:
+    """`bounds` without those of the columns that are passed through."""
     if not isinstance(options.bounds, tuple):
-        return options
-    sides: list[Any] = list(options.bounds)
-    for i, side in enumerate(sides):
-        if isinstance(side, tuple) and len(side) == len(columns):
-            sides[i] = [b for b, c in zip(side, columns, strict=True) if c.role != "passed"]
-    return dataclasses.replace(options, bounds=(sides[0], sides[1]))
+        return options.bounds
+    return [
+        [bound for bound, column in zip(side, columns, strict=True) if column.role != "passed"]
+        if isinstance(side, tuple) and len(side) == len(columns)
+        else side
+        for side in options.bounds
+    ]

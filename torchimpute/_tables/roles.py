@@ -1,31 +1,36 @@
 """Decide whether a frame's column is a number or a category, or is left alone."""
 
 import re
-from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from .._core.encodings import MAX_CATEGORIES, TooManyCategories
+from . import contents, dates
+from .cells import NUMERAL, STATUS
 from .columns import (
-    COMPACT,
-    DATE,
     DATES,
+    FLAGS,
     FREE_TEXT,
     IDENTIFIERS,
-    NUMERAL,
+    NO_VALUES,
     TICKS,
+    UNSUPPORTED,
     Column,
-    Label,
-    compact_dates,
-    floats,
     is_number,
     label,
 )
+from .contents import Contents
+from .series import levels_of
+from .settings import Setting
+from .widening import EXACT_INTEGERS
 
 FEW = 10  # distinct texts are categories if any of them repeats; more must repeat twice on average
 MANY = 100  # more distinct texts than this must be short, and repeat three times on average
 ENOUGH = 20  # values, to overrule a gap or a vague name in judging a column to hold identifiers
+MOSTLY_BLANK = 0.8  # in a column of text with a larger share of gaps, a blank means "no flag"
+FLAG_NAME = re.compile(r"(.*[\W_])?(?i:[qms]?flags?|qc|qa|qualifiers?)([\W_].*)?|.*[a-z](Flag|QC)")
 IDENTIFIER = re.compile(
     r"(?i:(.*[\W_]|user|customer|patient|passenger|subject|sample|order|item|row)?id"
     r"|(u?subj|case|pat|pt|hh|person|record|resp|study|site|g?u|uu)id|seqn|mrn"
@@ -39,114 +44,121 @@ DATE_NAME = re.compile(r"(.*[\W_])?(?i:date|datum|dob|datetime|timestamp)([\W_].
 MONTH_NAME = re.compile(r"(?i).*(month|period|yyyymm)")
 ROW_NUMBER = re.compile(r"(?i)|[#01]|index|no\.?|nr\.?|obs|row|column[ _]?[01]")
 WHEN = re.compile(r"(?i)year|date|datetime|timestamp|time|wave|visit")
-WHOSE = re.compile(r"(?i)(station|site|sensor|device|patient|subject|participant|country|firm)s?")
 
 
-def classify(series: Any, declared: bool, numeric: bool = False) -> Column:
-    """The role of a Narwhals series, which may be `declared` a category, or `numeric`."""
-    name, dtype = label(series.name), series.dtype
-    if declared and dtype.is_integer() and (np.abs(floats(series)) >= 2**53).any():
-        return _by_values(name, series.drop_nulls(), declared, typed=True)  # floats would blur them
-    if dtype.is_numeric():
-        if not (declared or numeric) and (reason := _doubt_numbers(series)):
-            return Column(name, "passed", reason=reason)
-        return Column(name, "category" if declared else "number")
-    if dtype.is_boolean():
-        if not declared and 0 < series.null_count() < len(series) and series.drop_nulls().all():
-            return Column(name, "passed", reason=TICKS)
-        return Column(name, "category", (False, True))
-    kind = type(dtype).__name__
-    if series.null_count() == len(series):
-        reason = "no values"
-    elif dtype.is_temporal():
-        reason = DATES
-    elif kind not in ("String", "Object", "Categorical", "Enum"):
-        reason = "an unsupported dtype"
-    else:
-        return _by_values(name, series.drop_nulls(), declared, kind in ("Categorical", "Enum"))
-    if declared and reason != "no values":
-        raise TypeError(f"categorical column {name!r} has dtype {dtype}; convert it to text")
-    return Column(name, "passed", reason=reason)
+def classify(
+    series: Any, setting: Setting, declared: bool, numeric: bool
+) -> tuple[Column, Contents | None]:
+    """The role of a Narwhals series and, if it is used, what it holds.
 
-
-def likely_keys(frame: Any, columns: Sequence[Column]) -> tuple[str | None, str | None]:
-    """The names of a Narwhals frame's columns that plainly hold a time and a unit, if any do."""
-    time = group = None
-    for j, column in enumerate(columns):
-        name, numeric = str(column.name), column.role == "number"
-        if column.reason == DATES or (numeric and WHEN.fullmatch(name)):
-            time = time or name
-        elif not group and (IDENTIFIER.fullmatch(name) or WHOSE.fullmatch(name)):
-            unusable = column.reason in ("an unsupported dtype", "no values")
-            group = name if not unusable and 1 < frame[:, j].n_unique() <= len(frame) / 2 else None
-    return time, group
-
-
-def _by_values(name: Label, present: Any, declared: bool, typed: bool) -> Column:
-    try:
-        values = present.unique().to_list()
-    except TypeError:  # lists or dictionaries in a pandas column
-        return Column(name, "passed", reason="an unsupported dtype")
-    if not typed and all(map(is_number, values)):
-        return Column(name, "category" if declared else "number")
-    if len(values) > MAX_CATEGORIES and declared:
-        raise TooManyCategories(str(name), len(values))
-    offers_others = typed and len(values) == 1 and _count_levels(present) > 1
-    if not declared and (reason := _doubt(name, values, len(present), typed, offers_others)):
-        return Column(name, "passed", reason=reason)
-    if len(values) > MAX_CATEGORIES:
-        return Column(name, "passed", reason=f"more than {MAX_CATEGORIES:,} categories")
-    labels = sorted(set(map(label, values)), key=lambda value: (isinstance(value, str), value))
-    return Column(name, "category", tuple(labels))
-
-
-def _count_levels(series: Any) -> int:
-    """Of a categorical dtype, used or not. Polars' plain Categorical declares none."""
-    native = series.to_native()
-    if series.implementation.is_pandas() and native.dtype == "category":
-        return len(native.cat.categories)
-    if series.implementation.is_pyarrow():
-        return max(len(getattr(chunk, "dictionary", ())) for chunk in native.chunks)
-    return len(getattr(series.dtype, "categories", ()))
-
-
-def _doubt(name: Label, values: list[Any], count: int, typed: bool, offers_others: bool) -> str:
-    """Why these distinct values of `count` cells are not categories, if they are not.
-
-    A dtype that `offers_others` shows that a gap is no unticked box.
+    It may be `declared` a category, or `numeric`. A category's values are left for the caller to
+    list, from the rows that the reference keeps.
     """
-    texts = [str(value) for value in values[:1000]]
-    if not typed and all(DATE.fullmatch(text) for text in texts):
+    name, found = label(series.name), _read(series, setting, declared)
+    if isinstance(found, str):
+        if declared and found != NO_VALUES:
+            raise TypeError(
+                f"categorical column {name!r} has dtype {series.dtype}; convert it to text"
+            )
+        return Column(name, "passed", reason=found), None
+    if found.values is None:
+        reason = "" if declared or numeric else _against_numbers(found)
+    else:
+        reason = "" if declared else _against_categories(found)
+    if not reason and len(found.values or ()) > MAX_CATEGORIES:
+        if declared:
+            raise TooManyCategories(str(name), len(found.values or ()))
+        reason = f"more than {MAX_CATEGORIES:,} categories"
+    if reason:
+        return Column(name, "passed", reason=reason), None
+    return Column(name, "category" if declared or found.values is not None else "number"), found
+
+
+def _read(series: Any, setting: Setting, declared: bool) -> Contents | str:
+    """What the series holds, or why it is neither numbers nor categories."""
+    dtype = series.dtype
+    if dtype.is_numeric() or dtype.is_boolean():
+        found = contents.read(series, setting.markers)
+        blurred = declared and dtype.is_integer() and (abs(found.cells) >= EXACT_INTEGERS).any()
+        return contents.read(series, setting.markers, as_values=True) if blurred else found
+    if series.null_count() == len(series):
+        return NO_VALUES
+    if type(dtype).__name__ not in ("String", "Object", "Categorical", "Enum"):
+        return DATES if dtype.is_temporal() else UNSUPPORTED
+    try:
+        found = contents.read(series, setting.markers)
+    except TypeError:  # lists or dictionaries in a pandas column
+        return UNSUPPORTED
+    if not found.values:
+        return NO_VALUES
+    if not _is_categorical(series) and all(map(is_number, found.values)):
+        return Contents(series, found.numbers("x"))
+    with suppress(ValueError):  # text with other words in it stays text
+        censored = found if declared else found.as_censored(setting)
+        if censored.limits is not None and not np.isnan(censored.limits).all():
+            return censored
+    return found
+
+
+def _is_categorical(series: Any) -> bool:
+    return type(series.dtype).__name__ in ("Categorical", "Enum")
+
+
+def _against_categories(found: Contents) -> str:
+    """Why a column of distinct values holds no categories, if it does not."""
+    series, values, count = found.series, found.values or [], len(found.present)
+    if series.dtype.is_boolean():
+        return TICKS if values == [True] and count < len(series) else _as_flags(found)
+    typed, texts = _is_categorical(series), [str(value) for value in values[:1000]]
+    if not typed and all(dates.DATE.fullmatch(text) for text in texts):
         return DATES
-    if (len(texts) == 1 and not offers_others) or {text.strip().lower() for text in texts} == {"x"}:
+    only_value = len(texts) == 1 and len(levels_of(series)[0]) <= 1
+    if only_value or {text.strip().lower() for text in texts} == {"x"}:
         return TICKS
     if not any(text.strip(";,| ") for text in texts):  # lists of nothing
-        return "no values"
+        return NO_VALUES
     if typed:
-        return FREE_TEXT if len(values) > max(MANY, count // 2) else ""
-    numerals = sum(all(map(NUMERAL.fullmatch, text.split(";"))) for text in texts)
+        reason = FREE_TEXT if MANY < len(values) == count else ""
+    else:
+        reason = _against_text(str(series.name), texts, len(values), count)
+    return reason or (FLAGS if count < (1 - MOSTLY_BLANK) * len(series) else _as_flags(found))
+
+
+def _against_text(name: str, texts: list[str], distinct: int, count: int) -> str:
+    """`texts` are some of the `distinct` values of `count` cells."""
+    bare = (re.sub(STATUS, "", text) for text in texts)
+    numerals = sum(all(map(NUMERAL.fullmatch, text.split(";"))) for text in bare)
     if len(texts) > FEW and numerals > 0.9 * len(texts):
         return "numbers stored as text"
-    if len(values) > MANY:
+    if distinct > MANY:
         prose = sum(text.count(" ") for text in texts) > 6 * len(texts)
-        if prose or 3 * len(values) > count or IDENTIFIER.fullmatch(str(name)):
+        if prose or 3 * distinct > count or IDENTIFIER.fullmatch(name):
             return FREE_TEXT
-    return FREE_TEXT if len(values) > max(1, min(FEW, count - 1), count // 2) else ""
+    return FREE_TEXT if distinct > max(1, min(FEW, count - 1), count // 2) else ""
 
 
-def _doubt_numbers(series: Any) -> str:
+def _as_flags(found: Contents) -> str:
+    """Under a name such as "Temp Flag", it is enough that a blank is the commonest entry."""
+    if not FLAG_NAME.fullmatch(str(found.series.name)):
+        return ""
+    counts = np.unique(found.present, return_counts=True)[1]
+    return FLAGS if len(found.cells) - counts.sum() > counts.max(initial=0) else ""
+
+
+def _against_numbers(found: Contents) -> str:
     """Why a numeric column holds no quantities, if it does not."""
-    name, values = str(series.name), floats(series)
-    values = values[~np.isnan(values)]
+    name, values, rows = str(found.series.name), found.present, len(found.cells)
     if not all((part == part.round()).all() for part in (values[:ENOUGH], values)):
         return ""
     if not len(values) or np.isinf(values).any():
         return ""
-    if _are_identifiers(name, values, len(values) == len(series), series.dtype.is_integer()):
+    if _are_identifiers(name, values, len(values) == rows, found.series.dtype.is_integer()):
         return IDENTIFIERS
-    if len(series) - len(values) >= 3 and (values == 1).all():
+    if rows - len(values) >= 3 and (values == 1).all():
         return TICKS
-    return DATES if _are_dates(name, values) else ""
+    if _are_dates(name, values):
+        return DATES
+    return _as_flags(found) if len(np.unique(values[:1000])) <= FEW else ""
 
 
 def _are_identifiers(name: str, whole: np.ndarray, complete: bool, integer: bool) -> bool:
@@ -170,4 +182,4 @@ def _are_dates(name: str, whole: np.ndarray) -> bool:
     telling = len(values) >= 5 and digits > 6
     if not (telling or WHEN.fullmatch(name) or MONTH_NAME.fullmatch(name)):
         return False
-    return len(compact_dates(values, COMPACT.get(digits, ""))) == len(values)
+    return len(dates.parse_compact(values, dates.COMPACT.get(digits, ""))) == len(values)

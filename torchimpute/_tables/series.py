@@ -1,6 +1,8 @@
 """One column of a frame, as a Narwhals series: its distinct values, and fills in its own dtype."""
 
+from collections.abc import Sequence
 from decimal import Decimal
+from itertools import compress
 from types import ModuleType
 from typing import Any
 
@@ -8,11 +10,22 @@ import numpy as np
 
 from .._extras import require
 from . import widening
-from .columns import Column, Label, floats, label
+from .columns import Column, Label, label
 
 
 def narwhals() -> ModuleType:
     return require("narwhals.stable.v2", "frames")
+
+
+def floats(series: Any) -> np.ndarray:
+    """A numeric series, with NaN at its gaps. It may share the series' memory."""
+    if series.implementation.is_polars():  # NumPy has nothing for its 128-bit types
+        return series.to_native().cast(float).to_numpy()
+    if not series.dtype.is_decimal():
+        return series.to_numpy().astype(float, copy=False)
+    values = np.full(len(series), np.nan)
+    values[~series.is_null().to_numpy()] = series.drop_nulls().to_numpy()
+    return values
 
 
 def factorize(series: Any) -> tuple[np.ndarray, list[Any]]:
@@ -26,8 +39,13 @@ def factorize(series: Any) -> tuple[np.ndarray, list[Any]]:
         if values:
             places = cells.replace_strict(values, range(len(values)), return_dtype=narwhals().Int64)
             index[~series.is_null().to_numpy()] = places.to_numpy()
-    gaps = [place for place, value in enumerate(values) if value != value]
-    return np.where(np.isin(index, gaps), -1, index), values
+    return without(index, values, [value != value for value in values])  # NaN is a gap too
+
+
+def without(index: np.ndarray, values: list[Any], gaps: list[bool]) -> tuple[np.ndarray, list[Any]]:
+    """What `factorize` gave, with those of the values taken out that are `gaps`."""
+    kept = ~np.array(gaps, bool)
+    return np.append(np.where(kept, kept.cumsum() - 1, -1), -1)[index], list(compress(values, kept))
 
 
 def decoded(series: Any) -> Any:
@@ -38,6 +56,20 @@ def decoded(series: Any) -> Any:
     if series.implementation.is_pyarrow():
         return nw.from_native(native.cast(native.type.value_type), series_only=True)
     return series.cast(nw.String)
+
+
+def levels_of(series: Any) -> tuple[Sequence[Any], bool]:
+    """Those that a categorical dtype declares, used or not, and whether they are ordered."""
+    nw, native = narwhals(), series.to_native()
+    if series.dtype not in (nw.Categorical, nw.Enum):
+        return (), False
+    if series.implementation.is_polars():  # whose plain Categorical declares none
+        return getattr(series.dtype, "categories", ()), series.dtype == nw.Enum
+    if series.implementation.is_pandas() and native.dtype == "category":
+        return native.cat.categories, native.cat.ordered
+    cells = native.array.__arrow_array__() if series.implementation.is_pandas() else native
+    levels = cells.unify_dictionaries().chunk(0).dictionary.to_pylist() if cells.num_chunks else ()
+    return levels, cells.type.ordered
 
 
 def fill_series(series: Any, column: Column, rows: np.ndarray, fills: np.ndarray) -> Any:

@@ -1,4 +1,4 @@
-"""A uniform sample of the rows in an iterable of batches."""
+"""A seeded sample of the rows of a table, or of an iterable of batches."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.seeded import mix, to_uniform
+from .._core.seeded import mix, some_rows, to_uniform
+from .._core.temporal.clock import Keys
 from . import frames
 from .arrays import read_array, refuse_infinity
 from .batches import tables_in
@@ -41,7 +42,7 @@ def sample(batches: Any, most: int | None, stretches: bool = False) -> Sample:
         )
         keys = generator.random(len(part))
         if stretches:
-            keys = to_uniform(mix(torch.from_numpy(numbers // (most // STRETCHES + 1)), 0)).numpy()
+            keys = _by_stretch(numbers, most)
         chosen = np.flatnonzero(keys < threshold)
         if len(chosen) or not parts:
             parts.append(part[chosen])  # a copy: a loader may reuse its memory
@@ -56,6 +57,25 @@ def sample(batches: Any, most: int | None, stretches: bool = False) -> Sample:
     rows, series = torch.tensor(tag[:, 1:]).long().T.contiguous()
     table = kept if isinstance(kept, Tensor) else kept.to_native()
     return Sample(table, rows, series if (series >= 0).any() else None)
+
+
+def kept_rows(count: int, keys: Keys | None, most: int | None) -> Tensor | None:
+    """At most `most` of a table's rows, ascending, or None for all.
+
+    With a time or a group they are stretches of a unit's consecutive rows.
+    """
+    if most is None or count <= most:
+        return None
+    if keys is None:
+        return some_rows(count, most, torch.device("cpu"))
+    order = np.lexsort([key.numpy() for key in (keys.stamp, keys.unit) if key is not None])
+    chosen = _by_stretch(np.arange(count), most).argsort(kind="stable")[:most]
+    return torch.from_numpy(np.sort(order[chosen]))
+
+
+def _by_stretch(numbers: np.ndarray, most: int) -> np.ndarray:
+    """A uniform number for each row, which consecutive rows share."""
+    return to_uniform(mix(torch.from_numpy(numbers // (most // STRETCHES + 1)), 0)).numpy()
 
 
 def _read(batch: Any, first: Any, start: int) -> Any:

@@ -14,7 +14,8 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 from tqdm import tqdm
 
-from .._tables.columns import NUMERAL, Column, listing
+from .._tables.cells import NUMERAL
+from .._tables.columns import Column, listing
 from .filling import BatchFiller
 
 BATCH_CELLS = 2**19

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from .._tables.columns import (
+    FLAGS,
     FREE_TEXT,
     IDENTIFIERS,
     TICKS,
@@ -116,7 +117,7 @@ def say(
     lines: list[str], alone: dict[str, str], notes: Iterable[str], fitted_earlier: bool
 ) -> None:
     lines = lines + [f"Left alone: {group}." for group in by_reason(alone, 20)]
-    if {CODES, FREE_TEXT, IDENTIFIERS, TICKS}.intersection(alone.values()):
+    if {CODES, FLAGS, FREE_TEXT, IDENTIFIERS, TICKS}.intersection(alone.values()):
         when = " when you fit the model" * fitted_earlier
         lines.append(
             f"To have such a column used and filled, name it in --categorical or --numeric{when}."

@@ -7,19 +7,18 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..._core.encodings import MAX_CATEGORIES
+from ..._tables.cells import LIMIT_SIGNS, NUMERAL, STATUS, Parser
+from ..._tables.series import narwhals
 from ..filling import EXACT_DIGITS, places
 
-MARKERS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "null", "NULL", "Null", "?")
-MOST_WORDS = max(1000, MAX_CATEGORIES)  # distinct words remembered for a column
 FEW_WORDS = 3
-GROUPED = re.compile(r"[-+]?\d+([.,'’\s]\d{3})*([.,]\d+)?([eE][-+]?\d+)?")
 AMOUNT = re.compile(r"[-(]?[$€£¥]? ?-?\d[\d,'’\s]*(\.\d+)?(\s?[%€)-]|\s[^\W\d]{1,6}|\s?°[CF]?)?")
 
 
@@ -35,50 +34,32 @@ class Cells(NamedTuple):
         return numbers if self.limits is None else pc.coalesce(self.limits, numbers)
 
 
-class Notation(NamedTuple):
-    """How a file writes gaps and numbers."""
-
-    markers: frozenset[str] = frozenset()  # besides the empty cell
-    decimal: str = "."
-    thousands: str = ""
+class Notation(Parser):
+    """The parser of cells, for a file's columns."""
 
     def read(self, cells: Sequence[str]) -> Cells:
         text = pa.array(cells, pa.string())
         if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():  # Arrow composes from 26 on
             text = pa.array([unicodedata.normalize("NFC", cell) for cell in cells], pa.string())
         text = pc.utf8_trim_whitespace(text)
-        numbers, markers = self._numbers(text), pa.array(["", *sorted(self.markers)])
-        found = pc.index_in(text, markers).fill_null(-1).to_numpy()
-        for spelt in (markers, pc.replace_substring(markers, ".", ",")):  # -200 covers -200,0
-            for i, number in enumerate(self._numbers(spelt)):
-                found = found if np.isnan(number) else np.where(numbers == number, i, found)
-        gaps, marks = found >= 0, markers.take(pa.array(found, mask=found < 0))
-        return Cells(pc.if_else(gaps, None, text), np.where(gaps, np.nan, numbers), marks)
+        numbers = self.numbers(_series(pc.replace_substring_regex(text, STATUS, "")))
+        found = self.gaps(_series(text), numbers)
+        gaps = found >= 0
+        markers = pa.array(self.gap_spellings).take(pa.array(found, mask=~gaps))
+        return Cells(pc.if_else(gaps, None, text), np.where(gaps, np.nan, numbers), markers)
 
     def with_limits(self, cells: Cells, side: str) -> Cells:
         """The cells with gaps in place of the limits on this side, such as <0.3 below."""
-        signs = "<≤" if side == "below" else ">≥"
-        sign = pc.utf8_slice_codeunits(cells.text, 0, 1)
-        rest = pc.replace_substring_regex(cells.text, rf"^[{signs}]=?\s*", "")
-        limits = np.where(np.isnan(cells.numbers), self._numbers(rest), np.nan)
+        limits = self.limits(_series(cells.text.fill_null("")), side)
         if np.isnan(limits).all():
             return cells
         spelt = pa.array(limits, from_pandas=True).cast(pa.string())
-        text = pc.if_else(np.isnan(limits), cells.text, None)
-        return cells._replace(text=text, limits=pc.binary_join_element_wise(sign, spelt, ""))
+        spelt = pc.binary_join_element_wise(LIMIT_SIGNS[side][0], spelt, "")
+        return cells._replace(text=pc.if_else(np.isnan(limits), cells.text, None), limits=spelt)
 
-    def _numbers(self, text: pa.Array) -> np.ndarray:
-        mark, whole = f"[{self.decimal}]", r"\d+"
-        if self.thousands:
-            group = r"[\s\p{Zs}]" if self.thousands == " " else re.escape(self.thousands)
-            whole = rf"(\d+|\d{{1,3}}({group}\d{{3}})+)"
-        text = pc.replace_substring(text, "−", "-")
-        pattern = rf"^[-+]?({whole}({mark}\d*)?|{mark}\d+)([eE][-+]?\d+)?$"
-        text = pc.if_else(pc.match_substring_regex(text, pattern), text, None)
-        if self.thousands:
-            text = pc.replace_substring_regex(text, group, "")
-        numbers = pc.replace_substring(text, ",", ".").cast(pa.float64()).to_numpy(False)
-        return np.where(np.isinf(numbers), np.nan, numbers)
+
+def _series(text: pa.Array) -> Any:
+    return narwhals().from_native(pa.chunked_array([text]), series_only=True)
 
 
 def exact_type(text: pa.Array, kind: pa.DataType, decimal: str) -> pa.DataType:
@@ -108,10 +89,11 @@ class Profile:
     """What one column holds, over the whole file."""
 
     numbers: int = 0
-    words: int = 0
+    lettered: int = 0  # numbers with a status, such as "12.5 p"
+    other_words: int = 0
     limits: bool = False  # whether any cell is one
-    spellings: Counter[str] = field(default_factory=Counter)  # of the words
-    stray: tuple[int, str] = (0, "")  # the first word and its line
+    spellings: Counter[str] = field(default_factory=Counter)  # of all but plain numbers
+    stray: tuple[int, str] = (0, "")  # the first word with its line, or else the first status
     markers: Counter[str] = field(default_factory=Counter)  # at the gaps
     hundreds: bool = False  # whether any number is written like 850
     places: int = 0  # that the values need
@@ -125,16 +107,20 @@ class Profile:
     def add(self, cells: Cells, lines: Sequence[int], decimal: str) -> None:
         self.limits |= cells.limits is not None
         self.markers.update(_counts(cells.markers.drop_null()))
-        numeric = ~np.isnan(cells.numbers)
-        wordy = cells.text.is_valid().to_numpy(False) & ~numeric
-        if wordy.any():
-            words = cells.text.filter(wordy)
-            self.stray = self.stray if self.words else (lines[wordy.argmax()], words[0].as_py())
-            self.words += len(words)
-            if len(self.spellings) < MOST_WORDS:
-                self.spellings.update(_counts(words))
-        if numeric.any():
-            self._add_numbers(cells.text.filter(numeric), cells.numbers[numeric], decimal)
+        present, numeric = cells.text.is_valid().to_numpy(False), ~np.isnan(cells.numbers)
+        lettered = pc.match_substring_regex(cells.text, STATUS).fill_null(False).to_numpy(False)
+        lettered, wordy = lettered & numeric, present & ~numeric
+        first = wordy if wordy.any() or self.lettered else lettered
+        if first.any() and not self.other_words:
+            self.stray = lines[first.argmax()], cells.text[first.argmax()].as_py()
+        self.lettered += int(lettered.sum())
+        self.other_words += int(wordy.sum())
+        if (wordy | lettered).any() and len(self.spellings) < MAX_CATEGORIES:
+            self.spellings.update(_counts(cells.text.filter(wordy | lettered)))
+        if (plain := numeric & ~lettered).any():
+            self._add_numbers(cells.text.filter(plain), cells.numbers[plain], decimal)
+        if lettered.any():
+            self.places = max(self.places, places(cells.numbers[lettered]))
 
     def _add_numbers(self, text: pa.Array, values: np.ndarray, decimal: str) -> None:
         def found(pattern: str) -> bool:
@@ -151,6 +137,11 @@ class Profile:
         self.padding = 0 if self.exponents else min(self.padding, written.min())
         self.hundreds |= bool(((written == 0) & (np.abs(values) >= 100)).any())
         self.lengths |= {lengths.min(), lengths.max()}
+
+    @property
+    def words(self) -> int:
+        """A letter after every number is no status, but a unit or part of a name."""
+        return self.other_words + (0 if self.numbers else self.lettered)
 
     @property
     def is_empty(self) -> bool:
@@ -175,13 +166,13 @@ class Profile:
     @property
     def are_amounts(self) -> bool:
         """Whether the words are numbers in another notation, or with a unit."""
-        return all(AMOUNT.fullmatch(word) or GROUPED.fullmatch(word) for word in self.spellings)
+        return all(AMOUNT.fullmatch(word) or NUMERAL.fullmatch(word) for word in self.spellings)
 
     @property
     def has_strays(self) -> bool:
         """Whether the words are exceptions among numbers, unlike those among ticket numbers."""
         numbers, words, kinds = self.numbers, self.words, len(self.spellings)
-        if not words or all(map(GROUPED.fullmatch, self.spellings)):
+        if not words or all(map(NUMERAL.fullmatch, self.spellings)):
             return bool(words)
         rare = 10 * words <= numbers or (numbers > 0 and self.are_amounts)
         repeated = words <= numbers and 2 * kinds <= words
@@ -209,5 +200,5 @@ class Profile:
 
 
 def _counts(texts: pa.Array) -> dict[str, int]:
-    values, counts = texts.value_counts()[:MOST_WORDS].flatten()
+    values, counts = texts.value_counts()[:MAX_CATEGORIES].flatten()
     return dict(zip(values.to_pylist(), counts.to_pylist(), strict=True))

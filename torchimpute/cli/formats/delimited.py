@@ -12,11 +12,12 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from ..._tables.arrow import scatter
+from ..._tables.cells import MARKERS
 from ..._tables.columns import Column, Label, listing
 from ..filling import DRAW, BatchFiller, places
 from ..source import Source, bar, batch_rows, counted_rows, reading, resolve
 from ..summary import CODES, alike, fold
-from .cells import MARKERS, Cells, Notation, Profile, as_exact, exact_type, three_digits
+from .cells import Cells, Notation, Profile, as_exact, exact_type, three_digits
 from .layout import HEAD, find_dialect, find_layout, is_blank
 from .misreadings import find_decimal, refuse_strays, refuse_thousands, words_to_keep
 from .records import Record

@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from ..._tables.columns import DATE
+from ..._tables.dates import DATE
 from .records import BOM, Dialect, Record
 
 HEAD, HEAD_CELLS = 200, 2**17  # the records that the layout is judged by, fewer if they are wide

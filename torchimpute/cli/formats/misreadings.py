@@ -5,12 +5,13 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
-from .cells import GROUPED, Profile
+from ..._tables.cells import LIMIT_SIGNS, NUMERAL
+from ..arguments import as_column, as_typed
+from .cells import Profile
 from .records import Record
 
 MARKED = re.compile(r"[-+−]?[\d.,]*([.,])\d+([eE][-+]?\d+)?")
 THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}([.,]\d{3})+")
-REGIONS = {"EU", "EMEA", "APAC", "LATAM"}  # beside which NA is North America
 
 
 def find_decimal(
@@ -57,13 +58,14 @@ def refuse_strays(numeric: Mapping[str, Profile]) -> None:
     if not strays:
         return
     line, word, name = min(strays, key=lambda stray: stray[0])
-    if word[:1] in "<>≤≥" and numeric[name].limits:
+    side = next((side for side, signs in LIMIT_SIGNS.items() if word[0] in signs), None)
+    exclude = as_typed("--exclude", as_column(name))
+    if side and numeric[name].limits:
         remedy = "limits are filled on one side only, so put numbers in place of those on this side"
-    elif word[:1] in "<>≤≥":
-        side = "below" if word[0] in "<≤" else "above"
+    elif side:
         remedy = f"if it is a detection limit, pass --censored {side}"
-    elif GROUPED.fullmatch(word) and set(word) & set(".,' \xa0\u202f"):
-        remedy = f"name the marks with --decimal or --thousands, or pass --exclude {name!r}"
+    elif NUMERAL.fullmatch(word) and set(word) & set(".,' \xa0\u202f"):
+        remedy = f"name the marks with --decimal or --thousands, or pass {exclude}"
     elif len({stray[1] for stray in strays if stray[0] == line}) > 1:
         remedy = (
             f"other columns have words there too: pass --skip {line - 1} if it is the header, "
@@ -71,8 +73,8 @@ def refuse_strays(numeric: Mapping[str, Profile]) -> None:
         )
     else:
         remedy = (
-            f"mend it, or pass --na {word!r} if it marks a gap, --ignore-lines {line} if the "
-            f"line is not data, or --categorical or --exclude {name!r}"
+            f"mend it, or pass {as_typed('--na', word)} if it marks a gap, --ignore-lines {line} "
+            f"if the line is not data, or --categorical or {exclude}"
         )
     raise ValueError(
         f"line {line} has {word!r} in column {name!r}, which otherwise holds finite numbers; "
@@ -87,7 +89,7 @@ def words_to_keep(
 
     That is so where the column also has empty cells. NA, which is often a value, is one too if
     the file's numbers write their gaps otherwise: as empty cells, or bare where this column has it
-    `quoted`, as R does. If the numbers do not tell, the column's other values may.
+    `quoted`, as R does. If the numbers do not tell, it is kept among codes in capitals.
     """
     numeric = {n: p for n, p in profiles.items() if not p.words and (p.numbers or p.markers["NA"])}
     with_na = [name for name, profile in numeric.items() if profile.markers["NA"]]
@@ -98,8 +100,14 @@ def words_to_keep(
             if with_na:
                 real = name in quoted and not any(other in quoted for other in with_na)
             else:
-                real = empty or not REGIONS.isdisjoint(profile.spellings)
+                real = empty or _are_capitals(profile.spellings)
             for word in (w for w in profile.markers if w[:1].isalpha() and w not in given[name]):
                 if profile.markers[""] or (word == "NA" and real):
                     found.setdefault(word, []).append(name)
     return found
+
+
+def _are_capitals(words: Collection[str]) -> bool:
+    """Whether most are codes such as EU or APAC, of which NA could be one."""
+    codes = [word for word in words if len(word) > 1 and word.isalpha() and word.isupper()]
+    return 2 * len(codes) > len(words)
