@@ -261,3 +261,11 @@ def test_a_partition_keeps_its_spelling(shell):
     shell("fill", "in", "-o", "out.arrow")
     out = pa.ipc.open_file("out.arrow").read_all().to_pydict()
     assert (out["site"], out["year"]) == (["007", "12", "7"], [2020] * 3)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "feather"])
+def test_a_file_without_rows_is_copied(shell, suffix):
+    frame = table_of(numbers()).to_pandas()
+    frame.to_parquet("all.parquet"), getattr(frame[:0], f"to_{suffix}")(f"in.{suffix}")
+    shell("fill", f"in.{suffix}", "-o", f"out.{suffix}", "--reference=all.parquet")
+    assert getattr(pd, f"read_{suffix}")(f"out.{suffix}").equals(frame[:0])

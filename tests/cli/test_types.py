@@ -84,6 +84,21 @@ def test_all_parts_and_all_draws_widen_alike(shell):
     )
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_ranks_cannot_begin_again(shell, monkeypatch):
+    Path("in").mkdir()
+    for name, last in (("a", 90), ("b", 190)):
+        heights(last).to_parquet(f"in/{name}.parquet")
+    rank = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_PORT": "0", "MASTER_ADDR": "127.0.0.1"}
+    with monkeypatch.context() as environment:
+        for name, value in (rank | {"GLOO_SOCKET_IFNAME": "lo"}).items():
+            environment.setenv(name, value)
+        status, _, error = shell.run("fill", "in", "-o", "out", "--reference=all.csv")
+    assert status == 1 and "without torchrun" in error and not Path("out/_SUCCESS").exists()
+    shell("fill", "in", "-o", "out", "--reference=all.csv")
+    assert pd.read_parquet("out")["cm"][39::40].tolist() == [90, 190]
+
+
 def test_a_stream_cannot_begin_again(shell, monkeypatch):
     heights(190).to_parquet("in.parquet")
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO()))

@@ -91,8 +91,9 @@ class Typed(Source):
         return tables
 
     def rewrite(self, file: BinaryIO, filler: BatchFiller, suffix: str) -> None:
-        tables = self.filled_as(self.widened(self.schema, filler), self.parts, filler)
-        self.write(tables, file, suffix, self)
+        schema = self.widened(self.schema, filler)
+        tables = self.filled_as(schema, self.parts, filler)
+        self.write(tables if self.rows else iter([schema.empty_table()]), file, suffix, self)
 
     def filled_as(
         self, schema: pa.Schema, parts: Sequence[Any], filler: BatchFiller
