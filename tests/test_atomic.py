@@ -38,6 +38,16 @@ def test_a_full_disk_is_named_wherever_it_stops_the_writer(imputer, tmp_path):
         assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
 
 
+def test_a_disk_without_permissions_takes_the_model_with_a_warning(imputer, tmp_path, monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "chmod", refuse)
+    with pytest.warns(UserWarning, match="made private"):
+        imputer.save(tmp_path / "model.pt")
+    assert Imputer.load(tmp_path / "model.pt")(numbers(5)).shape == (5, 4)
+
+
 def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:

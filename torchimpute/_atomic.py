@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -34,9 +35,15 @@ class Readers(NamedTuple):
 
     def restrict(self, path: Path) -> None:
         """Take all access to `path` from everyone else."""
-        if not self.everyone:
-            about = path.stat()
+        if self.everyone:
+            return
+        about = path.stat()
+        try:
             path.chmod(about.st_mode & (0o7770 if about.st_gid == self.group else 0o7700))
+        except OSError as error:
+            if error.errno not in (errno.EPERM, errno.ENOTSUP):  # as FAT and some shares answer
+                raise
+            warnings.warn("This disk does not let the output be made private.", stacklevel=2)
 
 
 OWNER_ONLY = Readers()

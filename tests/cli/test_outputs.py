@@ -1,7 +1,9 @@
 """No output destroys anything, or shows the table to anyone who could not read it before."""
 
+import io
 import os
 import shutil
+import struct
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -180,7 +182,35 @@ def test_a_file_filled_in_place_keeps_its_links_owner_group_and_mode(shell, file
 
 def test_another_user_s_file_is_not_taken_over(shell, files, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: os.stat("in.csv").st_uid + 1)
-    assert "would become yours" in shell.refuses("fill", "in.csv", "-o", "in.csv")
+    assert "yours; name another output" in shell.refuses("fill", "in.csv", "-o", "in.csv")
+    shell("fill", "in.csv", "-o", "out.csv", *QUICK)
+
+
+def test_an_access_list_stays_in_place_and_opens_no_output_to_the_group(shell, files):
+    # Linux's form of: owner rw, user 1234 r, group none, mask r, others none. It shows as 0640.
+    entries = [(1, 6, -1), (2, 4, 1234), (4, 0, -1), (16, 4, -1), (32, 0, -1)]
+    listed = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    try:
+        os.setxattr("in.csv", "system.posix_acl_access", listed)
+    except (AttributeError, OSError):
+        pytest.skip("no access lists here")
+    for name in ("out.csv", "in.csv"):
+        shell("fill", "in.csv", "-o", name, *QUICK)
+    assert (mode("in.csv"), mode("out.csv")) == (0o640, 0o600)
+    assert os.getxattr("in.csv", "system.posix_acl_access") == listed
+
+
+@as_root
+def test_a_group_that_cannot_be_kept_does_not_hand_its_rights_on(shell, files, monkeypatch):
+    def refuse(*arguments):
+        raise PermissionError("not a member of the group")
+
+    os.chown("in.csv", -1, 5678)
+    Path("in.csv").chmod(0o640)
+    monkeypatch.setattr(os, "chown", refuse)
+    for name in ("out.csv", "in.csv"):
+        shell("fill", "in.csv", "-o", name, *QUICK)
+        assert mode(name) == 0o600
 
 
 @pytest.mark.parametrize(
@@ -197,3 +227,11 @@ def test_a_full_disk_is_named_and_loses_nothing(shell, files, command):
     with full_disk(2000):
         error = shell.refuses(*command.split(), *QUICK)
     assert error == f"torchimpute: error: {command.split()[-1]}: File too large\n"
+
+
+@pytest.mark.parametrize("command", ["fill in.csv -o -", "evaluate in.csv --gaps=random"])
+def test_a_full_disk_behind_standard_output_is_named(shell, files, monkeypatch, command):
+    with open("log", "wb", buffering=0) as raw, monkeypatch.context() as patch, full_disk(0):
+        patch.setattr("sys.stdout", io.TextIOWrapper(raw, write_through=True))
+        status, _, error = shell.run(*command.split(), *QUICK)
+    assert (status, error) == (1, "torchimpute: error: standard output: File too large\n")

@@ -98,6 +98,8 @@ def test_parts_of_another_job_are_refused(shell, one_rank):
 
     (pd.read_parquet("in/site=1/5.parquet") + 1).to_parquet("in/site=1/5.parquet")
     assert refused("--model=first")
+    shutil.rmtree("out")  # as the message advises
+    assert "written: 6," in shell("fill", "in", "-o", "out", "--model=first").err
 
 
 def test_a_single_file_is_spread_by_row_groups(shell, one_rank, monkeypatch):
@@ -117,6 +119,12 @@ def test_only_parquet_is_spread(shell, one_rank, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
     assert "without torchrun" in shell.refuses_text("a,b\n1,2\n3,\n")
     assert "without torchrun" in shell.refuses("fit", "in", "-o", "model")
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    assert "without torchrun" in shell.run("fill", "in", "-o", "out", "--group=site").err
+    for name in ("TORCHELASTIC_RUN_ID", "RANK"):
+        monkeypatch.delenv(name)
+    shell("fill", "in", "-o", "out", "--group=site")
+    assert pd.read_parquet("out").notna().all().all()
 
 
 @pytest.fixture

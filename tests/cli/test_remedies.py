@@ -8,6 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from torchimpute import Imputer
+from torchimpute._kernels import cpu, store
+from torchimpute.cli import learning
+
 QUICK = "--method=knn --backend=torch"
 FILL = "fill in.csv -o out.csv"
 ROWS = "1,2\n8,9\n" * 6
@@ -37,10 +41,12 @@ def run(shell, command):
 
 
 def follow(shell, steps):
-    """Each step is a command, which must succeed, or files to write."""
+    """Each step is a command, which must succeed, files to write, or a function."""
     for step in steps:
         if isinstance(step, dict):
             write(step)
+        elif callable(step):
+            step()
         else:
             status, _, said = run(shell, step)
             assert status == 0, said
@@ -130,7 +136,16 @@ ACTIONS = [
          ending=",1\n"),
     case(f"{WITH_MODEL} --quote ''", "leave out --quote ''", WITH_MODEL, ending='"x,y",1\n',
          before=[{"in.csv": "k,b\n" + '"x,y",1\nz,9\n' * 6}, FIT, {"in.csv": "k,b\n,1\n"}]),
+    case("fill in -o in.csv.d", "is not a folder; name one", "fill in -o out", back("out"),
+         before=[{"in/0.parquet": FRAME, "in.csv.d": "mine"}]),
     # The input
+    case(FILL, "or else --skip 0", f"{FILL} --skip 0", before=[{"in.csv": "x,,\n" + "x,2,3\n" * 6}],
+         ending="x,2,3\n" * 7),
+    case(FILL, "mend it, or pass --quote", {"in.csv": TABLE}, FILL,
+         before=[{"in.csv": TABLE.replace("1", '"1', 1)}]),
+    case(f"{FILL} --censored below", "put numbers in place of those on this side",
+         {"in.csv": TABLE.replace("1,", "<1,", 1)}, f"{FILL} --censored a=below",
+         before=[{"in.csv": TABLE.replace("1,", "<1,", 1).replace("8,", ">8,", 1)}]),
     case(FILL, "name its encoding with --encoding, such as cp1252", f"{FILL} --encoding cp1252",
          before=[{"in.csv": TABLE.replace("a", "é").encode("cp1252")}]),
     case(f"{FILL} --decimal , --thousands ,", "change one", f"{FILL} --decimal . --thousands ,"),
@@ -181,6 +196,9 @@ ACTIONS = [
          before=[{"old.csv": "k,b\nx,2\nx,2\nAll,11\n", "in.csv": "k,b\ny,\n"}]),
     case("fill in.npy -o out.npy --model model", "which an array cannot; use CSV", WITH_MODEL,
          before=[{"in.npy": ARRAY, **ORDERED}, FIT], ending="8,high\n8,high\n"),
+    case(WITH_MODEL, "fit it on a file", f"{FIT} --time 0", WITH_MODEL, ending="\n12,5\n",
+         before=[{"in.csv": "a,b\n" + numbered(lambda i: f"{i},5", 12) + "12,\n"},
+                 lambda: Imputer(time=0, method="knn").fit(ARRAY).save("model")]),
     # Conversions
     case("fill in.csv -o out.npy", "use CSV or Parquet", "fill in.csv -o out.parquet",
          back("out.parquet"), before=[ORDERED], ending='8,"high"\n8,"high"\n'),
@@ -228,3 +246,36 @@ def test_advice_on_a_detection_limit(shell):
     assert "pass --censored below" in shell.refuses_text(text)
     shell.fill(text, "--censored", "below")
     assert pd.read_csv("out.csv")["b"][:5].between(-2, 5).all()
+
+
+def test_advice_on_too_many_columns(shell, monkeypatch):
+    monkeypatch.setattr(learning, "MAX_FEATURES", 2)
+    write({"in.csv": "a,b,c,d\n" + "1,2,1,2\n8,9,8,9\n" * 6 + "8,,1,\n"})
+    assert "fill some at a time with --columns" in run(shell, FILL).err
+    follow(shell, [f"{FILL} --columns a,b", "fill out.csv -o out.csv --columns c,d"])
+    assert Path("out.csv").read_text().endswith("\n8,9,1,2\n")
+
+
+def test_advice_on_running_out_of_memory(shell, monkeypatch):
+    def learn_in_little_memory(table, *rest, learn=learning.learn):
+        if len(table.x) > 12:
+            raise MemoryError
+        return learn(table, *rest)
+
+    monkeypatch.setattr(learning, "learn", learn_in_little_memory)
+    write({"in.csv": TABLE})
+    assert "lower --max-reference" in run(shell, FILL).err
+    follow(shell, [f"{FILL} --max-reference 12"])
+    assert Path("out.csv").read_text().endswith(FILLED)
+
+
+def test_advice_on_where_to_keep_the_kernels(shell, monkeypatch):
+    kernels = pytest.importorskip("torchimpute._kernels.numba.kernels")
+    monkeypatch.setattr(kernels, "load", object)  # compiling takes minutes
+    monkeypatch.setattr(store, "folder", store.folder.__wrapped__)
+    Path("file").touch()
+    for folder, said in (("file/below", "set NUMBA_CACHE_DIR to"), ("cache", "kernels are in")):
+        monkeypatch.setattr(cpu, "_compiled", [])
+        monkeypatch.setenv("NUMBA_CACHE_DIR", folder)
+        assert said in shell.run("compile").err
+    assert list(Path("cache").rglob(store.READY))

@@ -260,6 +260,12 @@ def test_chance_makes_no_total_of_a_large_row():
     assert found == 0
 
 
+def test_an_empty_row_above_the_header_is_no_row_of_the_table(shell):
+    Path("in.csv").write_text(",\na,b\n1,2\n,\n1,\n")
+    shell("fill", "in.csv", "-o", "out.parquet")
+    assert pd.read_parquet("out.parquet")["b"].fillna(0).tolist() == [2, 0, 2]
+
+
 def test_a_doubling_series_has_no_total(shell):
     text = "dose,effect\n" + "".join(f"{2**i},5\n" for i in range(15))
     assert shell.fill(text + "32768,\n")[0] == text + "32768,5\n"

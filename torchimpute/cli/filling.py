@@ -85,12 +85,10 @@ class BatchFiller:
         self.tally += Tally(len(table), fallbacks, left, protected, cells)
         if self.progress is not None:
             self.progress.update(len(table))
-        added = [std[:, j].numpy() for j in self._with_std] + [
-            missing[:, j] for j in self._indicated
-        ]
-        return BatchFills(
-            changes, dict(zip(self.added, [*added, np.full(len(table), self._draw)], strict=False))
-        )
+        added = [std[:, j].numpy() for j in self._with_std]
+        added += [missing[:, j] for j in self._indicated]
+        added += [np.full(len(table), self._draw)]
+        return BatchFills(changes, dict(zip(self.added, added, strict=False)))
 
     def _solve(self, rows: Rows, start: int) -> tuple[Tensor, ...]:
         """The values, deviations and fallbacks of rows that begin at the file's row `start`."""
@@ -107,7 +105,7 @@ class BatchFiller:
 
     @cached_property
     def places(self) -> dict[str, int]:
-        """For each column, the decimal places that let a fill equal any value that it knows."""
+        """For each column, the decimal places that the reference's values and the bounds need."""
         encoding, reference = self.fitted.model.encoding, self.fitted.model.reference
         values = encoding.decode(reference.donors)
         if reference.known is not None:

@@ -342,7 +342,7 @@ def _subset(side: Any, names: list[str], kept: Collection[str]) -> Any:
 
 
 def _batches(source: Source, names: list[str], keys: list[str], flags: Namespace) -> Iterator[Any]:
-    """A whole array goes in as an array, so that its model is matched by position in Python."""
+    """A whole .npy file is given as arrays, so that in Python its model takes arrays too."""
     array = isinstance(source, ArrayFile) and names == source.names
     beside = source.keys(keys) if keys else iter(())
     with bar(flags, "sampling", source.rows) as progress:

@@ -89,7 +89,7 @@ def suspects(columns: Sequence[Column], x: np.ndarray) -> list[str]:
 
 
 def _has_stray_zeros(values: np.ndarray) -> bool:
-    """As among intensities in the millions, or their logarithms."""
+    """Whether zeros lie far below the rest, as among intensities or their logarithms."""
     rest = np.unique(values[values != 0])
     if len(rest) < 10 or (values == 0).mean() < 0.05:
         return False

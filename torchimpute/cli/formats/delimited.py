@@ -121,7 +121,7 @@ class TextFile(Source):
     def rewrite(self, file: BinaryIO, filler: BatchFiller, suffix: str) -> None:
         layout, dialect, width = self.layout, self.dialect, len(self.names)
         encoder = codecs.getincrementalencoder(dialect.encoding)()
-        if suffix == ".tsv" and dialect.sep != "\t":
+        if suffix == (".csv" if dialect.sep == "\t" else ".tsv"):
             self.notes.append(f"The output keeps the input's separator, {dialect.sep!r}.")
         for batch in self.batches():
             changes, added = self.fill(batch, filler)
@@ -141,11 +141,11 @@ class TextFile(Source):
             file.write(encoder.encode("".join(texts)))
 
     def filled(self, filler: BatchFiller) -> Iterator[pa.Table]:
-        """Used columns of numbers are parsed. Any other is numbers only if that loses nothing."""
-        worded = {column.name for column in filler.columns if column.categories}
+        """The used columns of numbers are parsed, and any other only if no spelling is lost."""
+        categorical = {column.name for column in filler.columns if column.categories}
         parsed = [name for name in filler.names if name in filler.wanted]
         stored, start = self.stored([name for name in self.names if name not in parsed]), 0
-        evidence = [n for n in filler.names if n not in {*parsed, *stored, *worded}]
+        evidence = [n for n in filler.names if n not in {*parsed, *stored, *categorical}]
         evidence = [n for n in evidence if not (self._profiles[n].limits or self._profiles[n].huge)]
         exact = self._exact_types({*self.names} - {*parsed, *stored, *evidence})
         notation = Notation(frozenset(), self.decimal, self.flags.thousands or "")
@@ -160,9 +160,9 @@ class TextFile(Source):
                 columns[name] = self._profiles[name].typed(numbers, needed)
             for name, cells in self._read(batch, parsed).items():
                 profile, (at, fills) = self._profiles[name], changes.get(name, ([], []))
-                if name in worded:
+                if name in categorical:
                     words = scatter(_texts(self._cells(batch, name)), at, _texts(fills))
-                    columns[name] = _truths(words) if profile.are_truths else words
+                    columns[name] = _booleans(words) if profile.are_truths else words
                 else:
                     cells.numbers[at] = [float(fill.replace(",", ".")) for fill in fills]
                     columns[name] = profile.typed(cells.numbers, filler.places[name])
@@ -259,6 +259,9 @@ class TextFile(Source):
                     for name, cells in self._read(batch, [*others]).items():
                         others[name].add(cells, lines, self.decimal)
                 blanks = [r.line for r in batch.records if len(r.cells) > 1 and is_blank(r)]
+                blanks = [
+                    line for line in blanks if line > (self.layout.header or self.layout.skip)
+                ]
                 self._empty_rows += (self.rows + np.searchsorted(lines, blanks)).tolist()
                 self.rows += len(lines)
                 progress.update(len(lines))
@@ -320,12 +323,12 @@ class TextFile(Source):
             yield from (name for name, cell, (_, _, quoted) in cells if quoted and cell == "NA")
 
     def _beside(self, profiles: dict[str, Profile]) -> list[str]:
-        """Unnamed columns past an empty one hold notes and sums, and no more of the table."""
+        """The unnamed columns past an empty one, which hold notes and are no part of the table."""
         unnamed = [name for name in self.names[self.layout.least :] if name in profiles]
         return list(dropwhile(lambda name: not profiles[name].is_empty, unnamed))
 
     def _with_empty_rows(self, table: pa.Table, start: int, added: Mapping[str, Any]) -> pa.Table:
-        """They keep their places, so that each row has its number in the input."""
+        """Put the empty rows back, so that each row has the number that it had in the input."""
         at = np.array(self._empty_rows, int) - start
         if not len(at := at[((at > 0) | (at + start == 0)) & (at >= 0) & (at <= len(table))]):
             return table
@@ -347,7 +350,7 @@ class TextFile(Source):
     def _typed(self, name: str, cells: Cells) -> pa.Array:
         profile = self._profiles[name]
         if name in self._texts:
-            return _truths(cells.text) if profile.are_truths else cells.text
+            return _booleans(cells.text) if profile.are_truths else cells.text
         return cells.with_limits_as_text() if profile.limits else profile.typed(cells.numbers)
 
     def _spellings(self, column: Column) -> tuple[Label, ...]:
@@ -370,8 +373,8 @@ class TextFile(Source):
         return pa.table(found)
 
 
-def _truths(words: pa.Array) -> pa.Array:
-    """Anything else is a marker, at a gap that was left."""
+def _booleans(words: pa.Array) -> pa.Array:
+    """True and false as booleans. Any other text marks a gap that was not filled."""
     found = pc.index_in(pc.utf8_lower(pc.utf8_trim_whitespace(words)), pa.array(["false", "true"]))
     return found.cast(pa.bool_())
 

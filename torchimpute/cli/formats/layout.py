@@ -11,36 +11,37 @@ from typing import NamedTuple
 from ..._tables.dates import DATE
 from .records import BOM, Dialect, Record
 
-HEAD, HEAD_CELLS = 200, 2**17  # the records that the layout is judged by, fewer if they are wide
-JUDGED = 1000  # columns, of which the header is judged
+HEAD, HEAD_CELLS = 200, 2**17  # the layout is found from so many records, or cells if that is fewer
+HEAD_COLUMNS = 1000  # the header is found from so many columns
 SEPARATORS = "\t;|,"  # in a tie the comma loses, since it may be a decimal mark
 NUMERAL = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 LETTER = re.compile(r"[^\W\d_]")
 TOTAL = re.compile(r"(?i:(grand ?)?(total[es]?|sum)|mean|average|median|summe|(ins)?gesamt):?|All")
-CREDIT = re.compile(r"(?i)(data )?(sources?|notes?|footnotes?|quelle|fuente)\s?:|[#*†‡©]\W*\w")
+SOURCE_NOTE = re.compile(r"(?i)(data )?(sources?|notes?|footnotes?|quelle|fuente)\s?:|[#*†‡©]\W*\w")
 
 
 class Layout(NamedTuple):
     skip: int  # lines above the table
     header: int | None  # its line
     names: list[str]
-    least: int  # cells in a row: unnamed columns at the end may be left off
+    least: int  # the fewest cells in a row, since unnamed columns at the end may be left off
     row_names: bool  # whether the header lacks its first cell, as R writes it
     labels: Counter[str]  # the first cells of the first rows
-    words: int | None  # the most in a first cell beside other values; None if there is no footer
+    longest_label: int | None  # in words, of the rows with values; None turns footers off
     notes: list[str]
 
     def could_be_footer(self, record: Record, apart: bool) -> bool:
-        """Totals, a credit, or a lone text unlike those above it. No data may follow a footer.
+        """Whether this is a labelled total, a source note, or a lone text that is no row's label.
 
-        The record stands `apart` if it follows a blank line, or another line of a footer.
+        It is a footer only if no data follows. It stands `apart` if it follows a blank line, or
+        another line of a footer.
         """
         first = record.cells[0].strip()
-        if self.words is None or not LETTER.search(first) or self.labels.get(first, 0) > 1:
+        if self.longest_label is None or not LETTER.search(first) or self.labels.get(first, 0) > 1:
             return False
         if "".join(record.cells[1:]).strip():
-            return bool(TOTAL.fullmatch(first) or (":" in first and CREDIT.match(first)))
-        unlike = CREDIT.match(first) or len(first.split()) > self.words
+            return bool(TOTAL.fullmatch(first) or (":" in first and SOURCE_NOTE.match(first)))
+        unlike = SOURCE_NOTE.match(first) or len(first.split()) > self.longest_label
         return bool(apart or unlike) and not DATE.fullmatch(first)
 
     def pad(self, record: Record) -> Record:
@@ -61,7 +62,7 @@ def is_blank(record: Record) -> bool:
 
 
 def find_dialect(path: Path, flags: Namespace) -> tuple[Dialect, list[Record]]:
-    """The one that splits the first records most evenly, and those records."""
+    """The dialect that splits the first records most evenly, and those records."""
     encoding = flags.encoding
     if encoding in ("utf-16", "utf-32"):  # with the byte order named, its mark is copied as it is
         with path.open("rb") as file:
@@ -69,7 +70,7 @@ def find_dialect(path: Path, flags: Namespace) -> tuple[Dialect, list[Record]]:
         encoding = next((own for own in orders if start.startswith(BOM.encode(own))), encoding)
     dialects = [Dialect(encoding, sep, flags.quote) for sep in flags.sep or SEPARATORS]
     heads = {d: head_of(d.read(path, flags.skip or 0, flags.ignore_lines, False)) for d in dialects}
-    dialect = max(reversed(dialects), key=lambda d: (_evenness(heads[d]), _rank(d, heads[d])))
+    dialect = max(reversed(dialects), key=lambda d: (_evenness(heads[d]), _preference(d, heads[d])))
     head = heads[dialect]
     spaced = head and all(" " in record.cells[0].strip() for record in head[-2:])
     if _usual_width(head) == 1 and not flags.sep and spaced:
@@ -87,7 +88,7 @@ def head_of(records: Iterable[Record]) -> list[Record]:
 
 
 def find_layout(head: list[Record], flags: Namespace, markers: Container[str]) -> Layout:
-    """What the flags say and, where they are silent, what the first records show."""
+    """The layout that the flags give, with the rest found from the first records."""
     if not head:
         raise ValueError("the file is empty" + (f" below line {flags.skip}" if flags.skip else ""))
     width, titles, notes = _usual_width(head), 0, []
@@ -119,10 +120,10 @@ def find_layout(head: list[Record], flags: Namespace, markers: Container[str]) -
         if flags.header is None:
             notes.append("There is no header, so the columns are numbered from 0 (--header).")
     labels = Counter(record.cells[0].strip() for record in body)
-    words = max((len(r.cells[0].split()) for r in body if any(r.cells[1:])), default=None)
-    words = None if 0 in flags.ignore_lines or words is None else max(1, words)
+    lengths = [max(1, len(r.cells[0].split())) for r in body if any(r.cells[1:])]
+    longest = None if 0 in flags.ignore_lines else max(lengths, default=None)
     skip, header = first.line - 1 if titles else flags.skip or 0, first.line if named else None
-    return Layout(skip, header, names, least, row_names, labels, words, notes)
+    return Layout(skip, header, names, least, row_names, labels, longest, notes)
 
 
 def _lacks_first_name(first: Record, body: list[Record]) -> bool:
@@ -144,8 +145,8 @@ def _evenness(head: list[Record]) -> float:
     return sum(len(record.cells) == width for record in head) / len(head) if width > 1 else 0
 
 
-def _rank(dialect: Dialect, head: list[Record]) -> int:
-    """Breaks ties. A single column counts as comma-separated."""
+def _preference(dialect: Dialect, head: list[Record]) -> int:
+    """Breaks ties between separators. A single column counts as comma-separated."""
     return -SEPARATORS.find(dialect.sep) if _usual_width(head) > 1 else 0
 
 
@@ -158,9 +159,10 @@ def _is_title(record: Record, width: int) -> bool:
 
 def _is_header(first: Record, body: list[Record], markers: Container[str]) -> bool:
     """Whether `first` holds names, judged by what stands above the columns of numbers."""
+    # Columns of numbers under a word; columns of text that repeat their top; columns of text.
     words, repeats, texts = 0, 0, 0
     numbers: list[tuple[float, list[float]]] = []
-    for j, top in enumerate(map(str.strip, first.cells[:JUDGED])):
+    for j, top in enumerate(map(str.strip, first.cells[:HEAD_COLUMNS])):
         cells = [record.cells[j].strip() for record in body if j < len(record.cells)]
         cells = [cell for cell in cells if cell not in markers]
         values = [_value(cell) for cell in cells if NUMERAL.fullmatch(cell)]
@@ -181,7 +183,7 @@ def _is_header(first: Record, body: list[Record], markers: Container[str]) -> bo
 
 def _is_above_header(first: Record, body: list[Record], markers: Container[str]) -> bool:
     """Whether the next row names columns of numbers that `first` leaves without a name."""
-    unnamed = [j for j, cell in enumerate(first.cells[:JUDGED]) if j and not cell.strip()]
+    unnamed = [j for j, cell in enumerate(first.cells[:HEAD_COLUMNS]) if j and not cell.strip()]
     for j in unnamed if body and all(map(str.strip, body[0].cells)) else ():
         cells = [record.cells[j].strip() if j < len(record.cells) else "" for record in body]
         below = [cell for cell in cells[1:] if cell not in markers]
