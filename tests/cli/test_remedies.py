@@ -70,6 +70,10 @@ FLAGS = {
     "bare quote": ('a,b\n"x" y,2\nz,9\nz,9\nz,\n', "--quote ''", "z,9\nz,9\nz,9\n"),
     "decimal mark": ("a;b\n1;1,200\n1;1,300\n1;\n", "--decimal ,", "1;1,250\n"),
     "thousands": ("a;b\n1;1.200\n1;1.300\n1;\n", "--thousands .", "1;1250\n"),
+    "stray word": (f"a,b\n{ROWS}8,oops\n", "--na oops", FILLED),
+    "stray dashes": (f"a,b\n{ROWS}8,--\n", "--na=--", FILLED),
+    "stray backslash": (f"a,b\n{ROWS}8,\\N\n", r"--na '\N'", FILLED),
+    "stray column": (f'"a, kg",b\n{ROWS}oops,9\n8,\n', """--exclude '"a, kg"'""", "\n8,6\n"),
     "stray line": (f"a,b\n1,oops\n{ROWS}8,\n", "--ignore-lines 2", FILLED),
     "footer": ("k,b\nx,2\nx,2\nIsle of Man,\n", "--ignore-lines 0", "Man,2\n"),
     "total": ("a,b\n" + "900,2\n" * 9 + "8100,\n", "--ignore-lines 0", "8100,2\n"),
@@ -279,3 +283,17 @@ def test_advice_on_where_to_keep_the_kernels(shell, monkeypatch):
         monkeypatch.setenv("NUMBA_CACHE_DIR", folder)
         assert said in shell.run("compile").err
     assert list(Path("cache").rglob(store.READY))
+
+
+def test_advice_on_time_names_the_date_and_the_time_of_day(shell):
+    rng, hours = np.random.default_rng(0), pd.date_range("2024-03-01", periods=360, freq="h")
+    truth = pd.Series(10 * np.sin(np.arange(360) / 5) + rng.normal(0, 0.2, 360)).round(2)
+    gaps = rng.random(360) < 0.1
+    stamps = {"Date": hours.strftime("%Y-%m-%d"), "Time": hours.strftime("%H:%M")}
+    table = pd.DataFrame(stamps | {"level": truth.mask(gaps), "noise": rng.normal(size=360)})
+    text = table.sample(frac=1, random_state=0).to_csv(index=False)
+    advice = shell.fill(text)[1].partition("units, pass ")[2].partition(" for better")[0]
+    assert advice == "--time Date,Time"
+    shell.fill(text, *shlex.split(advice))
+    filled = pd.read_csv("out.csv").sort_values(["Date", "Time"], ignore_index=True)
+    assert (filled["level"] - truth)[gaps].pow(2).mean() ** 0.5 < 0.6

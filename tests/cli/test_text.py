@@ -266,6 +266,19 @@ def test_an_empty_row_above_the_header_is_no_row_of_the_table(shell):
     assert pd.read_parquet("out.parquet")["b"].fillna(0).tolist() == [2, 0, 2]
 
 
+def test_a_status_letter_is_noted_and_stays_where_its_column_is_not_filled(shell):
+    text = "a,b\n" + "1.5,2\n20.5,9\n" * 6 + "20.5 p,\n"
+    out, said = shell.fill(text, "--method=knn")
+    assert out == text[:-1] + "9\n" and "('20.5 p' on line 14) is read as its status" in said
+    shell("fill", "in.csv", "-o", "out.parquet", "--only=b", "--method=knn")
+    assert pd.read_parquet("out.parquet").iloc[-1].tolist() == ["20.5 p", 9]
+
+
+def test_numbers_in_groups_of_digits_are_no_header(shell):
+    text = "1.234,5;x\n" + "".join(f"2.00{i},5;y{i % 2}\n" for i in range(8))
+    assert "no header" in shell.fill(text, "--thousands=.")[1]
+
+
 def test_a_doubling_series_has_no_total(shell):
     text = "dose,effect\n" + "".join(f"{2**i},5\n" for i in range(15))
     assert shell.fill(text + "32768,\n")[0] == text + "32768,5\n"

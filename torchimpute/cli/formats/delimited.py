@@ -146,7 +146,7 @@ class TextFile(Source):
         parsed = [name for name in filler.names if name in filler.wanted]
         stored, start = self.stored([name for name in self.names if name not in parsed]), 0
         evidence = [n for n in filler.names if n not in {*parsed, *stored, *categorical}]
-        evidence = [n for n in evidence if not (self._profiles[n].limits or self._profiles[n].huge)]
+        evidence = [n for n in evidence if _are_plain(self._profiles[n])]
         exact = self._exact_types({*self.names} - {*parsed, *stored, *evidence})
         notation = Notation(frozenset(), self.decimal, self.flags.thousands or "")
         for batch in filter(lambda batch: batch.data, self.batches()):
@@ -289,6 +289,13 @@ class TextFile(Source):
                 f"In {listing(own)}, {word!r} is read as a value; pass --na {word} or --na "
                 f"COLUMN={word} if it marks gaps."
             )
+        if lettered := [name for name, own in profiles.items() if own.lettered and not own.words]:
+            line, cell = profiles[lettered[0]].stray
+            self.notes.append(
+                f"In {listing(lettered)}, a letter or star after a number ({cell!r} on line "
+                f"{line}) is read as its status. Where such a column is filled, a file of another "
+                "format keeps only the number."
+            )
         self.marked.update({name: set(own.markers) - {""} for name, own in profiles.items()})
         self._profiles = profiles
         return profiles
@@ -371,6 +378,11 @@ class TextFile(Source):
             numbers = cells.with_limits_as_text() if self._profiles[name].limits else cells.numbers
             found[name] = cells.text if column.categories else numbers
         return pa.table(found)
+
+
+def _are_plain(profile: Profile) -> bool:
+    """Whether a column of numbers loses nothing as floats."""
+    return not (profile.limits or profile.huge or profile.lettered)
 
 
 def _booleans(words: pa.Array) -> pa.Array:

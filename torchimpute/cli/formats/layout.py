@@ -8,13 +8,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from ..._tables.cells import NUMERAL, STATUS
 from ..._tables.dates import DATE
 from .records import BOM, Dialect, Record
 
 HEAD, HEAD_CELLS = 200, 2**17  # the layout is found from so many records, or cells if that is fewer
 HEAD_COLUMNS = 1000  # the header is found from so many columns
 SEPARATORS = "\t;|,"  # in a tie the comma loses, since it may be a decimal mark
-NUMERAL = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 LETTER = re.compile(r"[^\W\d_]")
 TOTAL = re.compile(r"(?i:(grand ?)?(total[es]?|sum)|mean|average|median|summe|(ins)?gesamt):?|All")
 SOURCE_NOTE = re.compile(r"(?i)(data )?(sources?|notes?|footnotes?|quelle|fuente)\s?:|[#*†‡©]\W*\w")
@@ -37,6 +37,8 @@ class Layout(NamedTuple):
         another line of a footer.
         """
         first = record.cells[0].strip()
+        if NUMERAL.fullmatch(re.sub(STATUS, "", first)):
+            return False
         if self.longest_label is None or not LETTER.search(first) or self.labels.get(first, 0) > 1:
             return False
         if "".join(record.cells[1:]).strip():
@@ -208,7 +210,9 @@ def _are_labels(numbers: list[tuple[float, list[float]]]) -> bool:
 
 
 def _value(numeral: str) -> float:
-    return float(numeral.replace(",", ".").replace("−", "-"))
+    """Roughly, since the last point or comma is taken for the decimal mark."""
+    plain = re.sub(r"[.,](?=.*[.,])|['’\s]", "", numeral)
+    return float(plain.replace(",", ".").replace("−", "-"))
 
 
 def _names(cells: list[str]) -> list[str]:
