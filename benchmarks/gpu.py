@@ -126,7 +126,7 @@ def plain(run):
 
 
 JOBS = [
-    Job(agreement, 150),
+    Job(agreement, 120),
     Job(default, 120),
     Job(layer, 40),
     Job(profiles, 70),

@@ -13,6 +13,8 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
+STARTING = 30  # extra seconds for a job that has to start a new process and import torch
+
 
 class Job(NamedTuple):
     function: Callable
@@ -80,10 +82,10 @@ def run(jobs, argument, path, seconds):
             start, record = time.monotonic(), records[job.name]
             if start >= deadline:
                 break
+            limit = min(job.seconds + (0 if worker else STARTING), deadline - start)
             worker = worker or Worker()
             record["status"] = "FAILED: not finished"
             save(records, path)
-            limit = min(job.seconds, deadline - start)
             for result in worker.results(job.function, argument, limit):
                 record["results"].append(result)
                 save(records, path)

@@ -32,20 +32,17 @@ def plain():
 
 
 def fit_both(x, device, **options):
-    """Fit on each side, compare the fills, deviations and draws, and return the device's fills."""
-    there, imputers = x.to(device), [Imputer(**options), Imputer(backend="torch", **options)]
-    found, expected = (
-        imputers[0].to(device).fit(there).explain(there),
-        imputers[1].fit(x).explain(x),
-    )
+    """Compare the fills, deviations and draws with the CPU's, and return the fills."""
+    there, on_cpu = x.to(device), Imputer(backend="torch", **options)
+    imputer = Imputer(**options).to(device).fit(there)
+    found, expected = imputer.explain(there), on_cpu.fit(x).explain(x)
     assert found.values.device == there.device and found.values.isfinite().all()
     assert_close((found.values, found.std), (expected.values, expected.std))
-    draws = [
-        imputer.sample(rows, 2, generator=torch.Generator().manual_seed(0))
-        for imputer, rows in zip(imputers, (there, x), strict=True)
-    ]
-    assert_close(*draws)
-    assert not draws[0][0].equal(draws[0][1])
+
+    on_cpu.load_state_dict(imputer.state_dict())  # an eigenvector of another sign gives other draws
+    draws = imputer.sample(there, 2, generator=torch.Generator().manual_seed(0))
+    assert_close(draws, on_cpu.sample(x, 2, generator=torch.Generator().manual_seed(0)))
+    assert not draws[0].equal(draws[1])
     return found.values.cpu()
 
 
