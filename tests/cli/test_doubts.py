@@ -208,3 +208,31 @@ def test_good_readings_get_no_quality_flag(shell, name):
     assert "column 'q' (flags, mostly blank)" in said and "--categorical" in said
     shell("fill", name, "-o", "out.csv", "--categorical=q")
     assert pd.read_csv("out.csv")["q"].notna().all()
+
+
+ROWS = "1,2\n8,9\n" * 6
+STRAY = f"a,b\n{ROWS}lost,9\n8,\n"
+THREE = '"c, kg",a,b\n' + "1,1,2\n8,8,9\n" * 6 + "lost,8,9\n8,8,\n"
+GROUPED = "a;b\n" + "1.000,5;2\n8.000,5;9\n" * 6 + "8.000,5;\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "given", "advice", "flags"),
+    [
+        (STRAY, [], "--na lost if", ["--na", "lost"]),
+        (STRAY, [], "--ignore-lines 14 if", ["--ignore-lines", "14"]),
+        (STRAY, [], "--categorical or", ["--categorical", "a"]),
+        (THREE, [], "--exclude '\"c, kg\"'", ["--exclude", '"c, kg"']),
+        (STRAY.replace("lost", "--"), [], "--na=-- if", ["--na=--"]),
+        (STRAY.replace("lost", "\\N"), [], "--na '\\N' if", ["--na", "\\N"]),
+        (STRAY.replace("lost", ">8"), [], "--censored above", ["--censored", "a=above"]),
+        (f"x,y\na,b\n{ROWS}8,\n", ["--header"], "--skip 1 if", ["--header", "--skip", "1"]),
+        (f"a,b\nkg,m\n{ROWS}8,\n", [], "--ignore-lines 2 if", ["--ignore-lines", "2"]),
+        (GROUPED, [], "--decimal or --thousands", ["--thousands", "."]),
+        (GROUPED, ["--decimal=.", "--thousands=."], "change one", ["--decimal=,", "--thousands=."]),
+    ],
+)
+def test_the_advice_on_a_cell_that_is_no_number_works(shell, text, given, advice, flags):
+    assert advice in shell.refuses_text(text, *given)
+    out, _ = shell.fill(text, "--method=knn", "--n-neighbors=3", *flags)
+    assert out.endswith((",9\n", ";9\n")) and out.count("\n") == text.count("\n")

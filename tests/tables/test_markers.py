@@ -113,3 +113,9 @@ def test_censored_text_is_read_alike_in_frames_and_files(shell, kind):
     text = pd.DataFrame(table).to_csv(index=False)
     shell.fill(text, "--censored=lead=below", "--na=-999")
     np.testing.assert_allclose(pd.read_csv("out.csv")["lead"], filled, atol=0.002)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "Float32", "float64"])
+def test_a_marker_is_matched_in_the_columns_own_precision(dtype):
+    frame = pd.DataFrame({"a": pd.Series([2, -999.9, 2, 2], dtype=dtype), "b": [1.0, 2, 3, 4]})
+    assert impute(frame, missing_values=-999.9, method="knn")["a"].tolist() == [2] * 4

@@ -229,3 +229,15 @@ def test_batches_take_no_mask_and_are_not_filled_at_once():
         Imputer().fit(X.split(8), ~X.isnan())
     with pytest.raises(TypeError, match="fill each batch"):
         impute(iter(X.split(8)))
+
+
+@pytest.mark.parametrize("by", [["t"], ["unit", "t"], ["unit"]])
+@pytest.mark.parametrize("ascending", [True, False])
+def test_a_stream_in_some_order_may_be_sampled_along_time(by, ascending):
+    steps = np.random.default_rng(0).permutation(2000)
+    table = pd.DataFrame({"t": steps % 10, "unit": steps // 10, "v": steps // 10 * 1.5})
+    imputer = Imputer(time="t", group="unit", method="knn", max_reference=400)
+    with pytest.raises(ValueError, match="in no order of time"):
+        imputer.fit([table])
+    imputer.fit([table.sort_values(by, ascending=ascending, kind="stable")])
+    assert imputer(table.assign(v=table["v"].mask(steps == 55)))["v"].equals(table["v"])

@@ -110,3 +110,14 @@ def test_a_dictionary_outgrows_its_codes(front):
     imputer.fit(pa.table({"x": [1.0, 2], "y": ["new"] * 2}))
     filled = imputer(FRONTS[front](pa.table({"x": [1.0, 2], "y": cells})))
     assert pa.table(filled)["y"].to_pylist() == ["w0", "new"]
+
+
+@pytest.mark.filterwarnings("ignore:Widened")
+@pytest.mark.parametrize("front", FRONTS.values(), ids=FRONTS)
+@pytest.mark.parametrize(
+    ("levels", "kind"), [((1, 300), pa.int8()), ((True, False), pa.float64())], ids=str
+)
+def test_a_category_goes_into_a_column_of_numbers(front, levels, kind):
+    reference = pd.DataFrame({"x": [1.0, 9] * 6, "y": pd.Categorical(levels * 6)})
+    filled = Imputer(method="knn").fit(reference)(front(rows(kind, 9, known=1)))
+    assert pa.table(filled)["y"].to_pylist() == list(levels)

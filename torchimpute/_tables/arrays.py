@@ -41,8 +41,8 @@ class Table(NamedTuple):
     def asked(self) -> Rows:
         return Rows(self.x, self.keys)
 
-    def setting_aside(self, columns: Sequence[int], keys: Keys) -> "Table":
-        """As constants, the columns of the keys are neither filled nor evidence."""
+    def with_keys(self, columns: Sequence[int], keys: Keys) -> "Table":
+        """The keys' `columns` become 0, since a constant is neither filled nor evidence."""
         x = self.x.index_fill(1, self.x.new_tensor(columns, dtype=torch.long), 0.0)
         return self._replace(x=x, keys=keys, source=self.x, aside=tuple(columns))
 
@@ -62,14 +62,14 @@ class Table(NamedTuple):
 
     def rows(self, result: Tensor) -> Any:
         """A result with one entry for each row, in the input's leading shape and kind."""
-        result = self.sent_home(result.reshape((*self.leading, *result.shape[1:])))
+        result = self.on_input_device(result.reshape((*self.leading, *result.shape[1:])))
         return result.numpy() if self.numpy else result
 
     def draws(self, values: Tensor) -> Any:
         values = self._restored(values).reshape(len(values), *self.leading, values.shape[-1])
-        return values.numpy() if self.numpy else self.sent_home(values)
+        return values.numpy() if self.numpy else self.on_input_device(values)
 
-    def sent_home(self, result: Tensor) -> Tensor:
+    def on_input_device(self, result: Tensor) -> Tensor:
         if self.home is None:
             return result
         return (result.float() if result.dtype == torch.float64 else result).to(self.home)

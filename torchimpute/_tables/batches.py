@@ -39,9 +39,10 @@ def tables_in(stream: Any) -> Iterator[Any]:
     for batch in _by_index(stream) if indexed else stream:
         entries = _entries(batch, collated)
         names, columns = guess or _choose(entries, collated, indexed)
-        if guess is None and not _goes_without_saying(entries, names):
+        if guess is None and not _is_obvious(entries, names):
             guess = names, columns
-            warnings.warn(_account(entries, names, columns), stacklevel=6)  # the caller of `fit`
+            message = _describe_choice(entries, names, columns)
+            warnings.warn(message, stacklevel=6)  # at the caller of `fit`
         if absent := [name for name in names if name not in entries]:
             raise ValueError(f"a batch lacks {absent[0]}; give every batch the same entries")
         yield _side_by_side(entries, names) if columns else entries[names[0]]
@@ -121,8 +122,8 @@ def _choose(entries: dict[str, Any], collated: bool, indexed: bool) -> tuple[lis
     return [max(tables, key=lambda n: (_kind(entries[n]) == "f", math.prod(shapes[n])))], False
 
 
-def _goes_without_saying(entries: dict[str, Any], names: list[str]) -> bool:
-    """Whether the batch is x alone, or (x, y) with a y that looks like no codes, mask or inputs."""
+def _is_obvious(entries: dict[str, Any], names: list[str]) -> bool:
+    """Whether the batch is x alone, or (x, y) where y is not a table of codes or a mask."""
     if len(entries) != 2 or names != ["batch[0]"]:
         return len(entries) == 1
     x, y = entries.values()
@@ -131,7 +132,7 @@ def _goes_without_saying(entries: dict[str, Any], names: list[str]) -> bool:
     return not is_table or (_kind(y) == "f" and x_shape[-1] > 1)
 
 
-def _account(entries: dict[str, Any], names: list[str], columns: bool) -> str:
+def _describe_choice(entries: dict[str, Any], names: list[str], columns: bool) -> str:
     left = [name for name in entries if name not in names]
     return (
         f"fit took {_listed(names)}{' as the columns' * columns}"

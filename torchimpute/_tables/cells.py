@@ -20,11 +20,12 @@ EXPONENT = "(?:[eE][-+]?[0-9]+)?"
 NUMERAL = re.compile(rf"\s*[-+−]?(\d+([.,'’\s]\d{{3}})*([.,]\d*)?|[.,]\d+){EXPONENT}\s*")
 # Statistical offices mark a figure as provisional (p), estimated (e, s), revised (r), a forecast
 # (f), unreliable (u), a break (b) or defined otherwise (d). Units such as k, m and g do not match.
-STATUS = rf"(?:{SPACE}[bdefprsu]{{1,3}}|{SPACE}?\*+)$"
+STATUS_LETTERS = "bdefprsu"
+STATUS = rf"(?:{SPACE}[{STATUS_LETTERS}]{{1,3}}|{SPACE}?\*+)$"
 
 
 @dataclass(frozen=True)
-class Parser:
+class CellParser:
     markers: frozenset[str] = frozenset()  # of gaps, besides the empty cell
     decimal: str = "."
     thousands: str = ""
@@ -54,7 +55,8 @@ class Parser:
         places = range(len(spellings))
         found = text.replace_strict(spellings, places, default=-1, return_dtype=nw.Int64).to_numpy()
         either_mark = [*spellings, *(marker.replace(".", ",") for marker in spellings)]
-        for place, number in enumerate(self.numbers(like(text, either_mark))):
+        numerals = any(map(NUMERAL.fullmatch, spellings))
+        for place, number in enumerate(self.numbers(like(text, either_mark)) if numerals else ()):
             if not np.isnan(number):
                 found = np.where(numbers == number, place % len(spellings), found)
         return found
@@ -62,5 +64,7 @@ class Parser:
     def limits(self, text: Any, side: str) -> np.ndarray:
         """The number in each cell such as <0.3, if `side` is "below", and NaN in the others."""
         sign = f"^[{LIMIT_SIGNS[side]}]=?{SPACE}*"
-        limits = self.numbers(text.str.replace(sign, ""))
-        return np.where(text.str.contains(sign).to_numpy(), limits, np.nan)
+        signed, limits = text.str.contains(sign), np.full(len(text), np.nan)
+        if signed.any():
+            limits[signed.to_numpy()] = self.numbers(text.filter(signed).str.replace(sign, ""))
+        return limits

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .cells import MARKERS, Parser
+from .cells import MARKERS, CellParser
 from .columns import Label, is_number, label
 from .series import factorize, floats, like, narwhals, without
 from .settings import Setting
@@ -32,7 +32,11 @@ class Contents(NamedTuple):
         labels = {label(values[place]) for place in places[places >= 0]}
         return tuple(sorted(labels, key=lambda value: (isinstance(value, str), value)))
 
-    def codes(self, categories: Sequence[Label]) -> np.ndarray:
+    def codes(self, categories: Sequence[Label], table: str) -> np.ndarray:
+        kinds = {isinstance(label(value), str) for value in self.values or ()}
+        if kinds and kinds.isdisjoint(isinstance(category, str) for category in categories):
+            fitted = "numbers" if True in kinds else "text"  # none of the cells would be evidence
+            raise self._mismatch((self.values or [])[0], fitted, table)
         known = {category: float(code) for code, category in enumerate(categories)}
         return self._by_cell([known.get(label(value), UNSEEN) for value in self.values or ()])
 
@@ -41,10 +45,7 @@ class Contents(NamedTuple):
             return self.cells
         for value in () if self.series.dtype.is_boolean() else self.values:
             if not is_number(value):
-                raise TypeError(
-                    f"column {self.series.name!r} of {table} holds {value!r}, and the imputer was "
-                    "fitted on numbers there; convert the column to numbers"
-                )
+                raise self._mismatch(value, "numbers", table)
         return self._by_cell(self.values)
 
     def as_censored(self, setting: Setting) -> Self:
@@ -52,7 +53,7 @@ class Contents(NamedTuple):
         nw = narwhals()
         if not (setting.side and self.values and self.series.dtype in (nw.String, nw.Object)):
             return self
-        parser = Parser(frozenset({*MARKERS, *map(str, setting.markers)}))
+        parser = CellParser(frozenset({*MARKERS, *map(str, setting.markers)}))
         text = like(self.series, [str(value).strip() for value in self.values])
         numbers, limits = parser.numbers(text), parser.limits(text, setting.side)
         gaps = parser.gaps(text, numbers) >= 0
@@ -63,6 +64,12 @@ class Contents(NamedTuple):
             )
         cells = self._by_cell(np.where(gaps, np.nan, numbers))
         return type(self)(like(self.series, cells), cells, None, self._by_cell(limits))
+
+    def _mismatch(self, value: Any, fitted: str, table: str) -> TypeError:
+        return TypeError(
+            f"column {self.series.name!r} of {table} holds {value!r}, and the imputer was fitted "
+            f"on {fitted} there; convert the column to {fitted}"
+        )
 
     def _by_cell(self, by_value: Any) -> np.ndarray:
         return np.array([*by_value, np.nan], float)[self.cells]
@@ -76,7 +83,7 @@ def read(series: Any, markers: Sequence[Any], as_values: bool = False) -> Conten
     if series.dtype.is_numeric() and not as_values:
         cells = floats(series)
         if numbers := [marker for marker in markers if not isinstance(marker, str)]:
-            precision = np.float32 if series.dtype == narwhals().Float32 else float
+            precision = type(series.dtype).__name__.lower() if series.dtype.is_float() else float
             cells = np.where(np.isin(cells, np.array(numbers, precision)), np.nan, cells)
         return Contents(series, cells)
     if series.null_count() == len(series):

@@ -143,13 +143,13 @@ def encode(frame: Any, columns: list[Column], contents: Iterable[Contents], name
     """A Narwhals frame with the `contents` of its used `columns` as numbers and codes."""
     x, series, limits = np.empty((len(frame), len(columns))), [], None
     for j, (column, own) in enumerate(zip(columns, contents, strict=True)):
-        x[:, j] = own.codes(column.categories) if column.categories else own.numbers(name)
+        x[:, j] = own.codes(column.categories, name) if column.categories else own.numbers(name)
         series.append(own.series)
         if own.limits is not None:
             limits = np.full_like(x, np.nan) if limits is None else limits
             limits[:, j] = own.limits
-    limits = None if limits is None else torch.from_numpy(limits)
-    return Frame(torch.from_numpy(x), columns, series, frame, limits=limits)
+    cells = None if limits is None else torch.from_numpy(limits)
+    return Frame(torch.from_numpy(x), columns, series, frame, limits=cells)
 
 
 def with_series(frame: Any, series: list[Any]) -> Any:

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from .._core.categories import follows_order
-from .cells import NUMERAL
 from .columns import Column, Label, label
 from .frames import Frame
 from .series import levels_of
 
 Orders = dict[int, tuple[float, ...]]  # by used column: its codes in order, or () for its numbers
-JUDGING_ROWS = 2**14
+ORDER_ROWS = 2**14  # at most, to test an order on
 
 
 def of_array(x: Tensor, given: Mapping[int, Sequence[Any]]) -> Orders:
@@ -31,7 +30,7 @@ def of_frame(rows: Frame, given: Mapping[Label, Sequence[Any]] | None) -> Orders
             orders[j] = _codes(column, rows.x[:, j], levels)
         elif given is None and column.categories and (levels := _of_dtype(series)):
             codes = _codes(column, rows.x[:, j], levels)
-            if _borne_out(rows.x[:: len(rows.x) // JUDGING_ROWS + 1], j, codes):
+            if _order_holds(rows.x[:: len(rows.x) // ORDER_ROWS + 1], j, codes):
                 orders[j] = codes
     return orders
 
@@ -42,7 +41,7 @@ def _of_dtype(series: Any) -> tuple[Label, ...]:
 
 
 def _of_numerals(column: Column) -> tuple[Label, ...]:
-    words = [c for c in column.categories if isinstance(c, str) and not NUMERAL.fullmatch(c)]
+    words = [c for c in column.categories if math.isnan(_value(c))]
     if words:
         raise ValueError(
             f"ordinal column {column.name!r} holds words such as {words[0]!r}, whose order is not "
@@ -53,7 +52,10 @@ def _of_numerals(column: Column) -> tuple[Label, ...]:
 
 
 def _value(level: Label) -> float:
-    return float(level.replace(",", ".").replace("−", "-")) if isinstance(level, str) else level
+    try:
+        return float(level.replace(",", ".")) if isinstance(level, str) else level
+    except ValueError:
+        return math.nan
 
 
 def _codes(column: Column, cells: Tensor, levels: Sequence[Any]) -> tuple[float, ...]:
@@ -75,7 +77,7 @@ def _codes(column: Column, cells: Tensor, levels: Sequence[Any]) -> tuple[float,
     return tuple(code.get(level, -math.inf) for level in levels)
 
 
-def _borne_out(x: Tensor, column: int, codes: Sequence[float]) -> bool:
+def _order_holds(x: Tensor, column: int, codes: Sequence[float]) -> bool:
     order, present = x.new_tensor(codes), ~x[:, column].isnan()
     if not present.any():
         return False

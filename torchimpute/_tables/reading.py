@@ -57,6 +57,8 @@ def prepare(
     if one_series and found.keys and found.keys.clock.kind == "order":
         # The stretches of a sample do not follow on from one another.
         found = found._replace(keys=found.keys._replace(stamp=numbers.double()))
+    elif found.keys:
+        streams.refuse_shuffled(found.keys, numbers)
     return found._replace(numbers=numbers, n_rows=None)
 
 
@@ -87,7 +89,8 @@ def _prepare_frame(frame: Any, options: Options, name: str, numeric: Collection[
     _demand_table(frame.shape, name)
     rows, columns, kept = _survey(frame, options, name, numeric)
     refuse_infinity(rows.x, name, rows.names)
-    time = group = None
+    time: hints.Time = None
+    group = None
     if len(frame) >= 20 and rows.x.isnan().any():
         time = hints.likely_time(frame, columns) if options.time is None else None
         group = hints.likely_group(frame, columns) if options.group is None else None
@@ -203,7 +206,7 @@ class Reader:
         refuse_infinity(table.x)
         series = keys.series_of(table.leading) if series is None else series
         found = keys.of_array(table.x, series, self.options, self.clock)
-        return table.setting_aside(self.time + self.group, found)
+        return table.with_keys(self.time + self.group, found)
 
     def keys(
         self, frame: Any, time: Sequence[Label], group: Sequence[Label], start: int = 0

@@ -80,8 +80,10 @@ def fill_series(series: Any, column: Column, rows: np.ndarray, fills: np.ndarray
         if dtype in (nw.Categorical, nw.Enum):
             return _fill_categorical(series, rows, values)
         suits = dtype.is_boolean() if isinstance(values[0], bool) else dtype == nw.String
-        if len(rows) == len(series) and not suits:  # a column of nothing has no telling dtype
+        if len(rows) == len(series) and not suits:  # an empty column's dtype is arbitrary
             return like(series, values)
+        if dtype.is_numeric() and all(map(_fits_a_float, column.categories)):
+            return _fill_numbers(series, dtype, rows, np.array(values, float))
         return _scatter(series, rows, values)
     if len(rows) == len(series) and not (dtype.is_numeric() or dtype.is_boolean()):
         return like(series, fills)
@@ -90,6 +92,10 @@ def fill_series(series: Any, column: Column, rows: np.ndarray, fills: np.ndarray
         if all(isinstance(value, Decimal) and value.is_finite() for value in known):
             dtype = nw.Decimal(scale=max(0, *(-value.as_tuple().exponent for value in known)))
     return _fill_numbers(series, dtype, rows, fills)
+
+
+def _fits_a_float(category: Label) -> bool:
+    return not isinstance(category, str) and abs(category) < widening.EXACT_INTEGERS
 
 
 def _scatter(series: Any, rows: np.ndarray, values: Any) -> Any:

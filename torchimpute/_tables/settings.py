@@ -1,7 +1,7 @@
 """The options that name columns, resolved once to what they say about each column."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -82,7 +82,7 @@ def numeric_markers(settings: Sequence[Setting], coded: Sequence[int]) -> Tensor
 
 
 def limits(
-    options: Options, names: Sequence[Label], numeric: dict[Label, bool], cells: Tensor | None
+    options: Options, names: Sequence[Label], numeric: Mapping[Any, bool], cells: Tensor | None
 ) -> Limits | None:
     """`names` are all the table's columns. `numeric` says of each used one whether it is so."""
     for column, _ in by_column(options.censored):

@@ -13,8 +13,8 @@ from .arrays import read_array, refuse_infinity
 from .batches import tables_in
 from .columns import label
 
-DEFAULT_CAP = 100_000
-STRETCHES = 8
+DEFAULT_CAP = 100_000  # rows of a stream, without `max_reference`
+STRETCHES = 8  # of consecutive rows, in a sample for `time` or `group`
 
 
 class Sample(NamedTuple):
@@ -71,6 +71,26 @@ def kept_rows(count: int, keys: Keys | None, most: int | None) -> Tensor | None:
     order = np.lexsort([key.numpy() for key in (keys.stamp, keys.unit) if key is not None])
     chosen = _by_stretch(np.arange(count), most).argsort(kind="stable")[:most]
     return torch.from_numpy(np.sort(order[chosen]))
+
+
+def refuse_shuffled(keys: Keys, numbers: Tensor) -> None:
+    """A small sample of a stream in no order holds few consecutive steps, and so teaches nothing.
+
+    `numbers` are the sampled rows' places in the stream.
+    """
+    places, length = numbers.numpy(), len(numbers) // STRETCHES + 1
+    if keys.stamp is None or places[-1] < 2 * len(places):
+        return
+    unit, stamp = keys.unit.numpy(), keys.stamp.numpy()
+    as_read, by_time = np.lexsort([places, unit]), np.lexsort([stamp, unit])
+    same_unit = np.diff(unit[as_read]) == 0
+    steps, jumps = np.diff(stamp[as_read])[same_unit], np.diff(places[by_time])[same_unit]
+    both_ways = min((steps > 0).sum(), (steps < 0).sum()) > len(steps) / 4
+    if both_ways and (abs(jumps) > length).sum() > len(jumps) / 2:
+        raise ValueError(
+            f"the rows are in no order of time, so a sample of {len(places):,} holds few that "
+            "follow one another; sort them by time, or raise max_reference to their number"
+        )
 
 
 def _by_stretch(numbers: np.ndarray, most: int) -> np.ndarray:

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from .._options import SECONDS
 from .columns import listing
 from .dates import NUMERALS
 from .stamps import Stamps
 
-DAY = 86_400
+DAY = SECONDS["day"]
 WORDS = {  # in a column's name, from the coarsest part to the finest
     "year": ("year", "years", "yr", "yyyy", "yy"),
     "quarter": ("quarter", "qtr"),
@@ -22,11 +23,10 @@ WORDS = {  # in a column's name, from the coarsest part to the finest
     "minute": ("minute", "minutes", "min", "mn", "mm"),
     "second": ("second", "seconds", "sec", "ss"),
 }
-SECONDS = {"week": 7 * DAY, "day": DAY, "hour": 3600, "minute": 60, "second": 1}
 RANGES = {  # of a part, by the next coarser one. Other pairs make no stamp.
     ("", "year"): (1000, 9999),
     ("", "month"): (1, 12),
-    **{("", counter): (-math.inf, math.inf) for counter in SECONDS},
+    **{("", counter): (-math.inf, math.inf) for counter in WORDS if counter in SECONDS},
     ("year", "quarter"): (1, 4),
     ("year", "month"): (1, 12),
     ("year", "week"): (0, 53),

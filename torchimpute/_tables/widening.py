@@ -19,8 +19,9 @@ def wider(dtype: np.dtype, fills: np.ndarray, observed: np.ndarray) -> np.dtype:
 
     A 64-bit integer has none, so it gets a type that holds the fills and the `observed` values.
     """
+    values = np.r_[fills, np.nextafter(observed, np.inf)]  # as a float, 2**63 would pass for int64
     for kind in FLOATS if dtype.kind == "f" else INTEGERS:
-        if (np.can_cast(dtype, kind) or kind == np.int64) and holds(kind, np.r_[fills, observed]):
+        if (np.can_cast(dtype, kind) or kind == np.int64) and holds(kind, values):
             return kind
     if (np.abs(observed) >= EXACT_INTEGERS).any():
         raise ValueError(

@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..._core.encodings import MAX_CATEGORIES
-from ..._tables.cells import LIMIT_SIGNS, NUMERAL, STATUS, Parser
+from ..._tables.cells import LIMIT_SIGNS, NUMERAL, STATUS, STATUS_LETTERS, CellParser
 from ..._tables.series import narwhals
 from ..filling import EXACT_DIGITS, places
 
-FEW_WORDS = 3
+FEW_WORDS = 3  # distinct ones among numbers are likelier slips or markers than categories
 AMOUNT = re.compile(r"[-(]?[$€£¥]? ?-?\d[\d,'’\s]*(\.\d+)?(\s?[%€)-]|\s[^\W\d]{1,6}|\s?°[CF]?)?")
 
 
@@ -34,7 +34,7 @@ class Cells(NamedTuple):
         return numbers if self.limits is None else pc.coalesce(self.limits, numbers)
 
 
-class Notation(Parser):
+class Notation(CellParser):
     """The parser of cells, for a file's columns."""
 
     def read(self, cells: Sequence[str]) -> Cells:
@@ -42,7 +42,10 @@ class Notation(Parser):
         if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():  # Arrow composes from 26 on
             text = pa.array([unicodedata.normalize("NFC", cell) for cell in cells], pa.string())
         text = pc.utf8_trim_whitespace(text)
-        numbers = self.numbers(_series(pc.replace_substring_regex(text, STATUS, "")))
+        numbers = self.numbers(_series(text))
+        if (rest := np.isnan(numbers) & _ends_with_status(text)).any():
+            bare = pc.replace_substring_regex(text.filter(rest), STATUS, "")
+            numbers[rest] = self.numbers(_series(bare))
         found = self.gaps(_series(text), numbers)
         gaps = found >= 0
         markers = pa.array(self.gap_spellings).take(pa.array(found, mask=~gaps))
@@ -56,6 +59,12 @@ class Notation(Parser):
         spelt = pa.array(limits, from_pandas=True).cast(pa.string())
         spelt = pc.binary_join_element_wise(LIMIT_SIGNS[side][0], spelt, "")
         return cells._replace(text=pc.if_else(np.isnan(limits), cells.text, None), limits=spelt)
+
+
+def _ends_with_status(text: pa.Array) -> np.ndarray:
+    """By the last character alone, which is much quicker than the whole pattern."""
+    last = pc.utf8_slice_codeunits(text, -1)
+    return pc.is_in(last, pa.array([*STATUS_LETTERS, "*"])).to_numpy(False)
 
 
 def _series(text: pa.Array) -> Any:
@@ -95,12 +104,12 @@ class Profile:
     spellings: Counter[str] = field(default_factory=Counter)  # of all but plain numbers
     stray: tuple[int, str] = (0, "")  # the first word with its line, or else the first status
     markers: Counter[str] = field(default_factory=Counter)  # at the gaps
-    hundreds: bool = False  # whether any number is written like 850
-    places: int = 0  # that the values need
+    hundreds: bool = False  # whether any is a whole number from 100, with no mark
+    places: int = 0  # decimal places that the values need
     padding: float = math.inf  # the fewest places that are written
     lengths: set[int] = field(default_factory=set)  # the shortest and longest of each batch
     digits_only: bool = True
-    zeros: bool = False  # leading ones
+    zeros: bool = False  # whether any number has leading zeros
     exponents: bool = False
     huge: bool = False  # beyond the whole numbers that a float holds
 
@@ -108,8 +117,7 @@ class Profile:
         self.limits |= cells.limits is not None
         self.markers.update(_counts(cells.markers.drop_null()))
         present, numeric = cells.text.is_valid().to_numpy(False), ~np.isnan(cells.numbers)
-        lettered = pc.match_substring_regex(cells.text, STATUS).fill_null(False).to_numpy(False)
-        lettered, wordy = lettered & numeric, present & ~numeric
+        lettered, wordy = numeric & _ends_with_status(cells.text), present & ~numeric
         first = wordy if wordy.any() or self.lettered else lettered
         if first.any() and not self.other_words:
             self.stray = lines[first.argmax()], cells.text[first.argmax()].as_py()
@@ -170,7 +178,7 @@ class Profile:
 
     @property
     def has_strays(self) -> bool:
-        """Whether the words are exceptions among numbers, unlike those among ticket numbers."""
+        """Whether this is a column of numbers with some words in it, and not one of mixed codes."""
         numbers, words, kinds = self.numbers, self.words, len(self.spellings)
         if not words or all(map(NUMERAL.fullmatch, self.spellings)):
             return bool(words)
