@@ -8,7 +8,7 @@ import pytest
 import torch
 from shell import shell  # noqa: F401
 
-from torchimpute._core.estimators.wide.estimator import ColumnNeighbors
+from torchimpute._estimators.columns.estimator import ColumnNeighbors
 from torchimpute._kernels import cpu
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")

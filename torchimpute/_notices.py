@@ -25,12 +25,12 @@ def describe(finding: Finding, names: Sequence[Label], shell: bool = False) -> s
                 f"The reference has no value in {named(columns)}, so gaps there are filled with "
                 "0, or the bound nearest to it."
             )
-        case findings.WildValues(columns):
+        case findings.Outliers(columns):
             return (
                 f"The reference has values far from all the others in {named(columns)}. They are "
                 f"kept but inform no fill; if they mark gaps, name them in {markers}."
             )
-        case findings.Sentinels(values):
+        case findings.Codes(values):
             codes = {names[j]: " and ".join(f"{v:.7g}" for v in own) for j, own in values.items()}
             return (
                 f"What looks like a code for a gap is in {', '.join(by_reason(codes))}. If it is "
@@ -81,8 +81,10 @@ def describe(finding: Finding, names: Sequence[Label], shell: bool = False) -> s
     raise NotImplementedError(finding)
 
 
-def warn(noticed: list[Finding], names: Sequence[Label], passed: Mapping[Label, str]) -> None:
+def warn(noticed: Iterable[Finding], names: Sequence[Label], passed: Mapping[Label, str]) -> None:
     """One warning for it all, at the line where the user's code called into the libraries."""
+    if _ignored():  # the findings take time to work out
+        return
     notices = [describe(finding, names) for finding in noticed]
     if passed := {name: why for name, why in passed.items() if why not in (TIME, GROUP)}:
         reasons = ", ".join(by_reason(passed))
@@ -93,3 +95,11 @@ def warn(noticed: list[Finding], names: Sequence[Label], passed: Mapping[Label, 
         frame, level = frame.f_back, level + 1
     if notices:
         warnings.warn(" ".join(notices), stacklevel=level)
+
+
+def _ignored() -> bool:
+    """Whether the first filter that could match a UserWarning ignores every one."""
+    for action, message, category, module, line in warnings.filters:
+        if issubclass(UserWarning, category):
+            return action == "ignore" and not (message or module or line)
+    return False

@@ -155,9 +155,8 @@ class Options:
             all(_is_side(*own) for _, own in by_column(self.censored)),
             'use "below" or "above", or a mapping from columns to a side or (side, limit)',
         )
-        if self.censored and (self.time is not None or not self.standardize):
-            other = "time" if self.standardize else "standardize=False"
-            raise ValueError(f"censored cannot go with {other}; leave one of them out")
+        if self.censored and not self.standardize:
+            raise ValueError("censored cannot go with standardize=False; leave one of them out")
         markers = [value for _, values in by_column(self.missing_values) for value in values]
         self._demand(
             "missing_values",

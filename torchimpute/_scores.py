@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import metrics
-from ._core.trial import Trial
+from ._core.holdout.holdout import Holdout
 from ._tables.columns import Column, Label, printable
 
 OURS = "torchimpute"
@@ -19,9 +19,9 @@ Record = dict[str, Any]
 
 
 def by_column(
-    columns: list[Column], gaps: Tensor, trial: Trial, fills: dict[str, Tensor], std: Tensor
+    columns: list[Column], gaps: Tensor, holdout: Holdout, fills: dict[str, Tensor], std: Tensor
 ) -> list[Record]:
-    truth, hidden = trial.truth, trial.hidden
+    truth, hidden = holdout.truth, holdout.hidden
     numeric, counts = torch.tensor([column.role == "number" for column in columns]), hidden.sum(0)
 
     def measure(method: str, filled: Tensor) -> dict[str, list[float]]:
@@ -29,9 +29,9 @@ def by_column(
             "rmse": (metrics.rmse(truth, filled, hidden), numeric),
             "pac": (metrics.pac(truth, filled, hidden), numeric),
             "dac": (metrics.dac(truth, filled), numeric),
-            "coverage": (100 * trial.coverage(filled, std), numeric & (method == OURS)),
-            "wrong": (100 * trial.mean(filled != truth), ~numeric),
-            "bias": (trial.mean(filled - truth), numeric),
+            "coverage": (100 * holdout.coverage(filled, std), numeric & (method == OURS)),
+            "wrong": (100 * holdout.mean(filled != truth), ~numeric),
+            "bias": (holdout.mean(filled - truth), numeric),
         }
         return {
             key: values.where(applies & (counts > 0), torch.nan).tolist()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,21 +10,17 @@ import torch
 from torch import Tensor
 
 from . import _notices, _scores
-from ._core import copy_masking, hiding
-from ._core.baselines import fill_by_interpolation, fill_by_knn, fill_by_mean
-from ._core.censored.checks import raise_limit
+from ._baselines import fill_by_interpolation, fill_by_knn, fill_by_mean
+from ._core.batch import Batch, Clock, Keys, Limits
 from ._core.columnwise import moments
-from ._core.encodings import fit_encoding
-from ._core.seeded import some_rows
-from ._core.trial import Trial
+from ._core.holdout import copy_masking, runs, simple
+from ._core.holdout.holdout import Holdout
+from ._estimators.censored.checks import raise_limit
 from ._model.findings import Finding
-from ._model.fit_in_context import hide_in_context
 from ._model.fitted import learn
 from ._options import Options, documents_options
 from ._tables import frames, reading
-from ._tables.arrays import Rows
 from ._tables.columns import Column, Label, listing, passed, printable
-from ._tables.settings import Limits
 
 __all__ = ["Evaluation", "evaluate"]
 
@@ -139,44 +135,39 @@ def evaluate(
         seed: Picks the hidden cells.
     """
     given = reading.prepare(x, None, Options.from_keywords(options), "x")
-    found, noticed = run_trial(given, gaps, hide, seed)
+    found, noticed = run_holdout(given, gaps, hide, seed)
     _notices.warn(noticed, given.names, {})
     return found
 
 
-def run_trial(
+def run_holdout(
     given: reading.Prepared, gaps: Any, hide: float, seed: int
-) -> tuple[Evaluation, list[Finding]]:
+) -> tuple[Evaluation, Iterator[Finding]]:
     """`evaluate` on a table that has been read, and what its fit noticed."""
     if not 0 < hide < 1:
         raise ValueError(f"hide={hide!r} is not valid; use a share between 0 and 1, such as 0.1")
-    most = None if given.keys else given.options.max_reference  # a sample would tear a series
-    rows = some_rows(len(given.x), most, given.x.device)
-    table, kind = given.x[rows].cpu().double(), gaps if isinstance(gaps, str) else "mask"
+    table, kind = given.x.cpu().double(), gaps if isinstance(gaps, str) else "mask"
     if given.censored:
-        given = _with_open_limits(given, rows.cpu())
+        given = _with_open_limits(given)
     if given.censored and kind == "alike":
         folds, kind = [_past_a_raised_limit(table, given.censored.side, hide, seed)], "limit"
     elif given.keys and kind in ("alike", "runs"):
-        encoding, (_, context) = (
-            fit_encoding(table, given.categorical, True),
-            given.keys.enrol(table.device),
-        )
-        folds = [hide_in_context(table, context, encoding, hide, seed, runs=kind == "runs")]
+        most = runs.sample_size(table.shape[1])
+        folds = [_varied(runs.runs(table, given.keys, hide, most, seed, long=kind == "runs"))]
     elif isinstance(gaps, str):
         folds = _folds(gaps, table, hide, seed)
     else:
-        folds = [hiding.given(table, _mask(gaps, given)[rows.cpu()], seed)]
+        folds = [simple.given(table, _mask(gaps, given), seed)]
     if not folds[0].hidden.any():
         raise ValueError("no column has two known cells, so none can be hidden; pass more rows")
 
-    trial, fills, std, noticed = _fill_hidden(folds[0], table, given)
+    holdout, fills, std, noticed = _fill_hidden(folds[0], table, given)
     for fold in folds[1:]:
         more, own, deviations, _ = _fill_hidden(fold, table, given)
         fills = {method: own[method].where(more.hidden, fills[method]) for method in fills}
-        std, trial = (
+        std, holdout = (
             deviations.where(more.hidden, std),
-            trial._replace(hidden=trial.hidden | more.hidden),
+            holdout._replace(hidden=holdout.hidden | more.hidden),
         )
 
     columns = [
@@ -184,54 +175,54 @@ def run_trial(
         for j, name in enumerate(given.names)
     ]
     missing, left_out = table.isnan(), passed(given.columns or ())
-    scores = _scores.by_column(columns, missing, trial, fills, std)
+    scores = _scores.by_column(columns, missing, holdout, fills, std)
     scores = [score for score in scores if score["column"] not in given.aside]
-    found = Evaluation(len(table), scores, left_out, columns, missing, *trial[1:3], fills, kind)
+    found = Evaluation(len(table), scores, left_out, columns, missing, *holdout[1:3], fills, kind)
     return found, noticed
 
 
 def _fill_hidden(
-    concealed: Trial, table: Tensor, given: reading.Prepared
-) -> tuple[Trial, dict[str, Tensor], Tensor, list[Finding]]:
+    whole: Holdout, table: Tensor, given: reading.Prepared
+) -> tuple[Holdout, dict[str, Tensor], Tensor, Iterator[Finding]]:
     """The rows that are scored, each method's fills of them, our deviations, and the findings."""
-    shown, trial = concealed.conceal(table), _scored(concealed)
+    shown, holdout = whole.hide(table), _scored(whole)
     fitted, noticed = learn(given._replace(x=shown, numbers=None), given.options, given.x.device)
-    rows = slice(None) if given.keys else trial.rows  # a fill in context needs the rows around it
+    rows = slice(None) if given.keys else holdout.rows  # a fill in context needs the rows around it
     cells = given.censored.cells if given.censored else None
-    found = fitted.explain(Rows(shown[rows], given.keys, None if cells is None else cells[rows]))
-    values, std = (part[trial.rows] if given.keys else part for part in found[:2])
-    trial = trial._replace(hidden=trial.hidden & ~values.isnan())  # past max_gap
+    found = fitted.explain(Batch(shown[rows], given.keys, None if cells is None else cells[rows]))
+    values, std = (part[holdout.rows] if given.keys else part for part in found[:2])
+    holdout = holdout._replace(hidden=holdout.hidden & ~values.isnan())  # past max_gap
     fills = {
-        "torchimpute": values.where(~values.isnan(), trial.truth),
-        "knn": fill_by_knn(trial.shown, trial.hidden, shown, given.categorical),
+        "torchimpute": values.where(~values.isnan(), holdout.truth),
+        "knn": fill_by_knn(holdout.shown, holdout.hidden, shown, given.categorical),
     }
     if given.keys and given.keys.stamp is not None:
-        context, causal = given.keys.enrol(shown.device)[1], given.options.causal
-        lines = fill_by_interpolation(shown, context, given.categorical, causal)
-        fills["interpolation"] = lines[trial.rows]
-    fills["mean"] = fill_by_mean(trial.shown, shown, given.categorical)
-    return trial, fills, std, noticed
+        lines = fill_by_interpolation(shown, given.keys, given.categorical, given.options.causal)
+        fills["interpolation"] = lines[holdout.rows]
+    fills["mean"] = fill_by_mean(holdout.shown, shown, given.categorical)
+    return holdout, fills, std, noticed
 
 
-def _with_open_limits(given: reading.Prepared, rows: Tensor) -> reading.Prepared:
+def _with_open_limits(given: reading.Prepared) -> reading.Prepared:
     """Hidden cells lie inside the columns' given limits, so those have to be estimated anew."""
     assert given.censored
     side, limit, cells = given.censored
-    own = None if cells is None else cells[rows]
-    return given._replace(censored=Limits(side, torch.full_like(limit, torch.nan), own))
+    return given._replace(censored=Limits(side, torch.full_like(limit, torch.nan), cells))
 
 
-def _past_a_raised_limit(table: Tensor, side: Tensor, share: float, seed: int) -> Trial:
+def _past_a_raised_limit(table: Tensor, side: Tensor, share: float, seed: int) -> Holdout:
     """The censored columns lose their values nearest to the limit; the others, gaps like theirs."""
-    trial = copy_masking.alike(table, share, len(table), seed, empty_rows=False)
-    beyond, _ = raise_limit(trial.truth, side, share)
-    return trial._replace(hidden=beyond.where((side != 0) & beyond.any(0), trial.hidden))
+    holdout = copy_masking.alike(table, share, len(table), seed, empty_rows=False)
+    beyond, _ = raise_limit(holdout.truth, side, share)
+    return holdout._replace(hidden=beyond.where((side != 0) & beyond.any(0), holdout.hidden))
 
 
-def _folds(kind: str, table: Tensor, share: float, seed: int) -> list[Trial]:
+def _folds(kind: str, table: Tensor, share: float, seed: int) -> list[Holdout]:
     """Cells that are hidden together make one another harder, so a small table takes turns."""
-    if kind == "runs" or (kind == "alike" and hiding.has_runs(table)):
-        return [hiding.runs(table, share, seed)]
+    if kind in ("runs", "alike") and ((copied := simple.has_runs(table)) or kind == "runs"):
+        steps = torch.arange(len(table))
+        in_order = Keys(0 * steps, steps < 0, steps.double(), Clock("order"))
+        return [runs.runs(table, in_order, share, len(table), seed, long=not copied)]
     if kind == "alike":
         turns, empty = FOLDS if len(table) <= MOST_ROWS else 1, bool(table.isnan().all(1).any())
         return [
@@ -241,12 +232,17 @@ def _folds(kind: str, table: Tensor, share: float, seed: int) -> list[Trial]:
             for turn in range(turns)
         ]
     if kind == "random":
-        return [hiding.scattered(table, share, MOST_ROWS, seed)]
+        return [simple.scattered(table, share, MOST_ROWS, seed)]
     if kind in ("low", "high"):
-        return [hiding.extreme(table, share, seed, high=kind == "high")]
+        return [simple.extreme(table, share, seed, high=kind == "high")]
     raise ValueError(
         f"gaps={kind!r} is not valid; use one of {KINDS}, or a mask of the table's shape"
     )
+
+
+def _varied(holdout: Holdout) -> Holdout:
+    """Without the cells of constant columns, such as an array's time and group."""
+    return holdout._replace(hidden=holdout.hidden & (moments(holdout.truth)[1] > 0))
 
 
 def _mask(gaps: Any, given: reading.Prepared) -> Tensor:
@@ -277,8 +273,8 @@ def _mask(gaps: Any, given: reading.Prepared) -> Tensor:
     return cells
 
 
-def _scored(concealed: Trial) -> Trial:
+def _scored(whole: Holdout) -> Holdout:
     """At most MOST_ROWS, in the table's order. Of a larger table, rows that hide cells go first."""
-    chosen = (~concealed.hidden.any(1)).byte().argsort(stable=True)[:MOST_ROWS]
-    chosen = chosen[concealed.rows[chosen].argsort()]
-    return concealed.select(chosen)
+    chosen = (~whole.hidden.any(1)).byte().argsort(stable=True)[:MOST_ROWS]
+    chosen = chosen[whole.rows[chosen].argsort()]
+    return whole.select(chosen)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._core.columnwise import extremes
+from ._core.columnwise import extremes, quantiles
 from ._core.linalg.ridge import GCV_GRID, ridge
 from ._core.search.neighbors import least
 from ._options import Options
@@ -195,7 +195,7 @@ def _tiles(
 
 def _squares(a: Tensor, b: Tensor, cells: int) -> Tensor:
     """Masked d² by matrix products, and by direct differences where those lose their digits."""
-    centre = b.detach().nanquantile(0.5, 0, interpolation="lower").nan_to_num()
+    centre = quantiles(b.detach(), 0.5, lower=True)[0].nan_to_num()
     (u, in_a), (v, in_b) = (((t - centre).nan_to_num(), (~t.isnan()).double()) for t in (a, b))
     norms = torch.cat([u * u, in_a], 1) @ torch.cat([in_b, v * v], 1).T
     squares = torch.addmm(norms, u, v.T, alpha=-2)

@@ -1,5 +1,6 @@
 """`Imputer`, a layer that is fitted once, and `impute`, which fits and fills in one call."""
 
+import itertools
 import os
 from collections.abc import Callable
 from numbers import Integral
@@ -9,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from . import _notices, _portable
+from ._core.batch import Batch
 from ._model import inspection, operator, saving
 from ._model.fitted import Fitted, learn
 from ._options import Options, documents_options
 from ._runtime.devices import available
 from ._tables import reading
-from ._tables.arrays import Rows, Table, read_row_numbers
+from ._tables.arrays import Table, read_row_numbers
 from ._tables.batches import is_stream
 from ._tables.columns import Column, passed
 from ._tables.embedding import Encoded
@@ -75,7 +77,7 @@ class Imputer(nn.Module):
     @property
     def n_codes(self) -> list[int]:
         """For each column of `encode`'s codes, the size of its `nn.Embedding`."""
-        return [len(levels) + 1 for levels in fitted_of(self).encoder.levels]
+        return [len(levels) + 1 for levels in fitted_of(self).encoder.levels.values()]
 
     def fit(self, x: Any, observed: Any = None) -> Self:
         """Learn the reference from a table, which may have gaps of its own.
@@ -83,7 +85,9 @@ class Imputer(nn.Module):
         x may also be a DataLoader or any iterable of batches, or of (batch, labels) pairs. A
         seeded uniform sample of `max_reference` rows is then kept, 100,000 by default.
         """
-        return self._fit(x, observed, "x", std=True)
+        fitted = _learn(x, observed, self._options, self._device)
+        self._adopt(fitted, fitted.model.device)
+        return self
 
     def forward(self, x: Any, observed: Any = None, *, rows: Any = None) -> Any:
         """x with its gaps filled; (..., columns). Gaps are NaN, or False in `observed`.
@@ -170,12 +174,12 @@ class Imputer(nn.Module):
         chosen, usual = {"draw": self.draw} | vars(self._options), {"draw": False} | vars(Options())
         return ", ".join(f"{k}={v!r}" for k, v in chosen.items() if v != usual[k])
 
-    def _read(self, x: Any, observed: Any, rows: Any) -> tuple[Table | Frame, Rows]:
+    def _read(self, x: Any, observed: Any, rows: Any) -> tuple[Table | Frame, Batch]:
         fitted = fitted_of(self)
         table = fitted.read(x, observed)
         if rows is None:
             return table, table.asked
-        own = read_row_numbers(rows, _leading(table), fitted.model.reference.n_rows)
+        own = read_row_numbers(rows, _leading(table), fitted.model.n_rows)
         return table, table.asked._replace(own=own)
 
     def _complete(self, x: Any, observed: Any, rows: Any) -> tuple[Table | Frame, Tensor]:
@@ -185,16 +189,6 @@ class Imputer(nn.Module):
             seed = torch.randint(2**31 - 1, (2,), device=table.x.device)  # what every compiler has
             seed = seed[0] << 31 | seed[1]
         return table, operator.forward(table, fitted_of(self), self._operands, asked.own, seed)
-
-    def _fit(self, x: Any, observed: Any, name: str, std: bool, rows: Any = None) -> Self:
-        """`rows` are those that `impute` is about to fill, if they are not x."""
-        table = reading.prepare(x, observed, self._options, name)
-        fitted, noticed = learn(table, self._options, self._device, std)
-        if fitted.model.row_wise:
-            noticed += inspection.empty_rows(table.x if rows is None else fitted.read(*rows).x)
-        _notices.warn(noticed, table.names, passed(table.columns or ()))
-        self._adopt(fitted, fitted.model.device)
-        return self
 
     @torch.inference_mode(False)  # its tensors could never take part in a backward pass
     def _adopt(self, fitted: Fitted, device: torch.device) -> None:
@@ -267,12 +261,35 @@ def impute(x: Any, reference: Any = None, *, observed: Any = None, **options: An
     """
     if "draw" in options:
         raise TypeError("draw is for a layer; for draws, call Imputer().fit(x).sample(x, n)")
-    imputer = Imputer(**options)
-    if reference is not None:
-        return imputer._fit(reference, None, "reference", False, (x, observed))(x, observed)
-    if is_stream(x):
+    chosen = Options.from_keywords(options)
+    if reference is None and is_stream(x):
         raise TypeError("x holds batches; call Imputer().fit(batches), and then fill each batch")
-    if 0 in getattr(x, "shape", ())[:-1]:  # nothing to learn from, and nothing to fill
-        table = reading.read_alone(x, observed, imputer._options)
-        return table.filled(table.x.clone(), imputer._options.add_indicator)
-    return imputer._fit(x, observed, "x", std=False)(x, observed)
+    if reference is None and 0 in getattr(x, "shape", ())[:-1]:  # nothing to learn from or to fill
+        table = reading.read_alone(x, observed, chosen)
+        return table.filled(table.x.clone(), chosen.add_indicator)
+    home = available(chosen.device) or torch.device("cpu")
+    if reference is None:
+        fitted = _learn(x, observed, chosen, home, lasting=False)
+    else:
+        fitted = _learn(reference, None, chosen, home, lasting=False, to_fill=(x, observed))
+    table = fitted.read(x, observed)
+    return table.filled(fitted.complete(table.asked), chosen.add_indicator)
+
+
+def _learn(
+    x: Any,
+    observed: Any,
+    options: Options,
+    home: torch.device,
+    lasting: bool = True,
+    to_fill: Any = None,
+) -> Fitted:
+    """Fit, and warn of what was noticed. `to_fill` is what `impute` fills, if that is not x."""
+    table = reading.prepare(x, observed, options, "x" if to_fill is None else "reference")
+    fitted, noticed = learn(table, options, home, lasting)
+    if fitted.model.clock is None and fitted.model.side is None:
+        to_fill = to_fill or (None if lasting or table.numbers is None else (x, observed))
+        rows = table.x if to_fill is None else fitted.read(*to_fill).x
+        noticed = itertools.chain(noticed, inspection.empty_rows(rows))
+    _notices.warn(noticed, table.names, passed(table.columns or ()))
+    return fitted

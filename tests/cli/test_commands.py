@@ -17,7 +17,7 @@ from shell import snapshot
 
 import torchimpute
 from torchimpute import Imputer
-from torchimpute._model import fill
+from torchimpute._model.fitted import Fitted
 from torchimpute._options import Options
 from torchimpute.cli import source
 from torchimpute.cli.arguments import parse
@@ -64,8 +64,8 @@ def test_an_option_acts_as_in_the_library_and_is_saved(shell, name):
 def test_the_machine_s_options_reach_the_imputer(shell, monkeypatch, model):
     np.save("in.npy", X)
     Imputer().fit(X).save("model")
-    seen, explain = [], fill.explain
-    monkeypatch.setattr(fill, "explain", lambda *a: seen.append(a[1].options) or explain(*a))
+    seen, explain = [], Fitted.explain
+    monkeypatch.setattr(Fitted, "explain", lambda *a: seen.append(a[0].options) or explain(*a))
     flags = ["--backend=torch", "--device=cpu", "--memory-limit=2M", "--progress"]
     assert "filling" in shell("fill", "in.npy", "-o", "out.npy", *flags, *model).err
     assert seen == [Options(backend="torch", device="cpu", memory_limit=2**21, progress=True)]

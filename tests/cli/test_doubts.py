@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from shell import as_text, cells_of
 
-from torchimpute._core.encodings import MAX_CATEGORIES, MAX_FEATURES
+from torchimpute._core.encodings.encoding import MAX_CATEGORIES, MAX_FEATURES
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 from generators import numbers, sensors, with_outages
 
 from torchimpute import Imputer
-from torchimpute._core.temporal import along_time
+from torchimpute._estimators.temporal import estimator as along_time
 from torchimpute.cli import source
 
 TABLE = pd.DataFrame(numbers(60), columns=list("abcd"))

@@ -6,7 +6,7 @@ import pytest
 from generators import sensors, with_outages
 
 from torchimpute import Imputer
-from torchimpute._core.temporal import along_time
+from torchimpute._estimators.temporal import estimator as along_time
 from torchimpute._model.fitted import Fitted
 from torchimpute.cli import source
 

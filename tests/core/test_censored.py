@@ -7,13 +7,22 @@ import pytest
 import torch
 from scipy.stats import norm
 
-from torchimpute._core.censored.checks import looks_censored, raise_limit
-from torchimpute._core.censored.detection import Detection, Sites
-from torchimpute._core.censored.estimator import Censored
-from torchimpute._core.censored.learning import fit_censored, moderate
-from torchimpute._core.censored.normals import Factors, Full
-from torchimpute._core.censored.tail import Tail
-from torchimpute._core.censored.unit_effects import UnitEffects
+from torchimpute._core.backend import Backend
+from torchimpute._core.batch import Batch, Clock, Keys, Limits
+from torchimpute._core.encodings.encoding import fit_encoding
+from torchimpute._core.estimator import Chunk
+from torchimpute._core.holdout.holdout import Holdout
+from torchimpute._core.linalg.factors import Factors
+from torchimpute._core.linalg.gaussian import Normal, Sites
+from torchimpute._core.seeded import mix
+from torchimpute._core.training import Training
+from torchimpute._estimators.censored.checks import looks_censored, raise_limit
+from torchimpute._estimators.censored.detection import Detection
+from torchimpute._estimators.censored.encoding import moderate
+from torchimpute._estimators.censored.estimator import Censored
+from torchimpute._estimators.censored.tail import Tail
+from torchimpute._estimators.censored.unit_effects import UnitEffects
+from torchimpute._options import Options
 
 NAN = float("nan")
 
@@ -29,16 +38,51 @@ def table(rows=300, width=8, noise=0.4, seed=0):
     return tensor(z / z.std(0))
 
 
+def as_it_is(width):
+    """An encoding under which z is x."""
+    return fit_encoding(tensor([[-1], [1]]).expand(2, width), (), True)
+
+
+def batch(z, observed, limits=None, units=None):
+    keys = None if units is None else Keys(units, units >= 0, None, Clock("none"))
+    return Batch(z.where(observed, NAN), keys, limits)
+
+
 def fit(z, observed, side=1.0, limit=NAN, **more):
     hidden = observed & ((z * 1e4).abs() % 1 < 0.1)  # by content, so rows may be shuffled
     side, limit = (tensor(value).expand(z.shape[1]) for value in (side, limit))
-    return fit_censored(z * observed, observed, hidden, side, limit, **more)
+    rows, given = torch.arange(len(z)), batch(z, observed, **more)
+    training = Training(
+        given, rows, Limits(side, limit, None), as_it_is(z.shape[1]),
+        lambda: Holdout(rows, given.x, hidden), Options(), Backend(), True,
+    )  # fmt: skip
+    return Censored.fit(training, None)
+
+
+def asked(estimator, z, observed, limits, units):
+    """A chunk for the estimator, which has no unit effects unless the rows have units."""
+    encoding, width = as_it_is(z.shape[1]), z.shape[1]
+    chunk = Chunk(batch(z, observed, limits, units), z, observed, encoding, width, 2**24, Backend())
+    return estimator.replace(effects=None) if units is None else estimator, chunk
+
+
+def predict(estimator, z, observed, limits=None, units=None):
+    estimator, chunk = asked(estimator, z, observed, limits, units)
+    return estimator.predict(chunk)[:2]
+
+
+def draw(estimator, z, observed, n, limits=None, units=None):
+    estimator, chunk = asked(estimator, z, observed, limits, units)
+    seeds = {"row_seeds": mix(torch.arange(len(z)), 0), "draw_seeds": mix(torch.arange(n), 1)}
+    return estimator.noise(
+        chunk._replace(batch=chunk.batch._replace(**seeds)), None
+    ).numbers.transpose(0, 1)
 
 
 def known(covariance, detection):
     zero = torch.zeros(len(covariance), dtype=torch.float64)
     tail = Tail(zero, zero, torch.zeros(len(zero), 3, dtype=torch.float64))
-    return Censored(Full.of(zero, tensor(covariance)), detection, tail, zero + 1)
+    return Censored(Normal.of(zero, tensor(covariance)), detection, tail, zero + 1)
 
 
 @pytest.mark.parametrize("side", [1, -1, 0])
@@ -74,9 +118,9 @@ def test_both_forms_give_the_dense_cavities():
         slopes = np.linalg.solve(blurred, covariance[rest, j])
         wanted[0, i, j] = mean[j] + slopes @ (readings - mean)[rest]
         wanted[1, i, j] = covariance[j, j] - slopes @ covariance[rest, j]
-    row = tensor(z * observed), torch.tensor(observed), Sites(tensor(precision), tensor(shift))
-    factors = Factors(tensor(mean), tensor(loadings), tensor(noise))
-    full = Full.of(tensor(mean), tensor(covariance))
+    row = tensor(z * observed), torch.tensor(observed), 6, Sites(tensor(precision), tensor(shift))
+    factors = Factors(tensor(np.c_[mean, loadings]), tensor(np.zeros((6, 3))), tensor(noise))
+    full = Normal.of(tensor(mean), tensor(covariance))
     both = ~observed[:, :, None] & ~observed[:, None]
     correlations = []
     for model in (full, factors):
@@ -93,10 +137,10 @@ def test_joint_gaps_match_rejection_sampling():
     kept = rest[(rest < -0.3).all(1)]
     estimator = known(covariance, Detection(*tensor([1, -0.3, 0, 0])[:, None].expand(4, 4)))
     z, observed = tensor([[-0.5, 0, 0, 0]]), torch.tensor([[True, False, False, False]])
-    mean, variance = estimator.predict(z, observed)
+    mean, variance = predict(estimator, z, observed)
     np.testing.assert_allclose(mean[0, 0, 1:], kept.mean(0), atol=0.01)
     np.testing.assert_allclose(variance[0, 1:], kept.var(0), atol=0.01)
-    drawn = estimator.draw(z, observed, tensor(rng.normal(size=(20_000, 2, 1, 4))))[:, 0, 1:]
+    drawn = draw(estimator, z, observed, 20_000)[:, 0, 1:]
     assert drawn.max() <= -0.3
     np.testing.assert_allclose(drawn.T.cov(), np.cov(kept.T), atol=0.015)
 
@@ -111,7 +155,7 @@ def test_unit_effects_match_quadrature():
     prior = prior + effects.rare_share * norm.pdf(u, 0, 12.3**0.5)
     gap = norm.pdf(x, u, 0.7**0.5) * (0.05 + 0.95 * norm.cdf((-1 - x) / 0.3))
     joint = prior * norm.pdf(-0.5, u, 0.7**0.5) * gap.sum(1, keepdims=True) * gap
-    mean, _ = estimator.predict(z, observed, units=torch.tensor([7, 7, 7]))
+    mean, _ = predict(estimator, z, observed, units=torch.tensor([7, 7, 7]))
     assert mean[0].item() == pytest.approx(np.average(x, weights=joint.sum(0)), abs=0.01)
 
 
@@ -120,7 +164,7 @@ def test_a_soft_limit_with_random_gaps_is_recovered(shape):
     z, rng = table(*shape), np.random.default_rng(1)
     observed = torch.tensor(rng.random(shape) > 0.05 + 0.95 * norm.cdf((-0.8 - z) / 0.4))
     estimator = fit(z, observed)
-    mean, variance = estimator.predict(z * observed, observed)
+    mean, variance = predict(estimator, z * observed, observed)
     error = (mean[:, 0] - z)[~observed]
     assert error.mean().abs() < 0.1
     assert 0.82 < (error.abs() < 1.645 * variance[~observed].sqrt()).double().mean() < 0.97
@@ -131,17 +175,17 @@ def test_a_soft_limit_with_random_gaps_is_recovered(shape):
 def test_collinear_columns_are_extrapolated():
     z = table(noise=1e-3)
     observed = (z > -0.5) | (torch.arange(8) % 2 == 0)
-    mean, _ = fit(z, observed).predict(z * observed, observed)
+    mean, _ = predict(fit(z, observed), z * observed, observed)
     assert (mean[:, 0] - z)[~observed].square().mean().sqrt() < 0.005
 
 
 def test_above_mirrors_below_and_row_order_does_not_matter():
     z = table()
     observed, order = z > -0.7, torch.tensor(np.random.default_rng(0).permutation(len(z)))
-    below, _ = fit(z, observed).predict(z * observed, observed)
+    below, _ = predict(fit(z, observed), z * observed, observed)
     mirrored = fit(-z[order], observed[order], side=-1)
-    torch.testing.assert_close(-mirrored.predict(-z * observed, observed)[0], below)
-    torch.testing.assert_close(-mirrored.predict(-(z * observed)[:3], observed[:3])[0], below[:3])
+    torch.testing.assert_close(-predict(mirrored, -z * observed, observed)[0], below)
+    torch.testing.assert_close(-predict(mirrored, -(z * observed)[:3], observed[:3])[0], below[:3])
 
 
 @pytest.mark.parametrize("side", [1, -1])
@@ -153,9 +197,8 @@ def test_given_limits_are_never_crossed(side, grouped):
     limits[::2] = -side * 50.0
     units = torch.arange(len(z)) // 5 if grouped else None
     estimator = fit(z, observed, side, -side, limits=limits, units=units)
-    mean, variance = estimator.predict(z * observed, observed, limits, units)
-    noise = tensor(rng.normal(size=(5, 2, len(z), estimator.model.noise_width)))
-    drawn = estimator.draw(z * observed, observed, noise, limits, units, noise[:, 0, :, :8])
+    mean, variance = predict(estimator, z * observed, observed, limits, units)
+    drawn = draw(estimator, z * observed, observed, 5, limits, units)
     excess = side * (torch.cat([mean.transpose(0, 1), drawn]) - limits.nan_to_num(-side))
     assert (excess[:, ~observed] <= 0).all()
     assert (variance[~observed] > 0).all()
@@ -165,7 +208,7 @@ def test_a_feature_absent_from_a_condition_is_low_there():
     z, units = table(60), torch.arange(60) // 6
     observed = torch.tensor(np.random.default_rng(1).random(z.shape) < 0.9)
     observed[units == 3, 0] = False
-    mean, _ = fit(z, observed, units=units).predict(z * observed, observed, units=units)
+    mean, _ = predict(fit(z, observed, units=units), z * observed, observed, units=units)
     assert mean[units == 3, 0, 0].mean() < z[observed[:, 0], 0].quantile(0.1)
 
 
@@ -176,7 +219,7 @@ def test_gradients_are_finite(width):
     estimator = fit(z, observed, side=np.arange(width) % 3 - 1, units=units)
     z = (z * observed).requires_grad_()
     for given in (None, units):
-        mean, variance = estimator.predict(z, observed, units=given)
+        mean, variance = predict(estimator, z, observed, units=given)
         assert torch.autograd.grad(mean.sum() + variance.sum(), z)[0].isfinite().all()
 
 
@@ -188,11 +231,10 @@ def test_degenerate_tables_give_finite_answers(shape, share, size):
     z = size * tensor(rng.normal(size=(shape[0], 1))).expand(shape)  # copies, or constants
     observed, units = torch.tensor(rng.random(shape) < share), torch.arange(shape[0]) // 2
     estimator = fit(z, observed, units=units)
-    noise = tensor(rng.normal(size=(2, 2, shape[0], estimator.model.noise_width)))
     for seen in (observed, ~observed):
         for given in (None, units):
-            drawn = estimator.draw(z * seen, seen, noise, None, given, noise[:, 0, :, : shape[1]])
-            parts = (*estimator.predict(z * seen, seen, units=given), drawn)
+            drawn = draw(estimator, z * seen, seen, 2, None, given)
+            parts = (*predict(estimator, z * seen, seen, units=given), drawn)
             assert all(part.isfinite().all() for part in parts)
 
 

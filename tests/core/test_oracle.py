@@ -7,7 +7,7 @@ import torch
 from generators import curved
 
 from torchimpute import Imputer, _kernels
-from torchimpute._core.estimators import gaussian
+from torchimpute._core.linalg import gaussian
 from torchimpute._core.search.neighbors import Search
 from torchimpute._options import Options
 
@@ -155,7 +155,9 @@ def test_search(backend, route, count, width, k, complete, levels):
     *question, table, flags = (
         torch.tensor(a, device=route["device"]) for a in (z, weights, wanted, donors, known)
     )
-    found = backend.twin("search", Search)(table, None if complete else flags, k)(*question, 2**20)
+    found = backend.kernel("search", Search)(table, None if complete else flags, k)(
+        *question, 2**20
+    )
     for i, row in enumerate(found.tolist()):
         near = oracle.search(z[i], weights[i], wanted[i], donors, None if complete else known, k)
         assert row == [*near, *[-1] * (k - len(near))]
@@ -168,7 +170,7 @@ def test_gaussian_conditional(backend, route, width):
     observed = rng.random((19, width)) < np.linspace(0, 1, 19)[:, None]
     z, mean = rng.normal(size=observed.shape) * observed, rng.normal(size=width)
     inputs = z, observed, mean, np.linalg.inv(covariance)
-    found = backend.twin("condition", gaussian.condition)(
+    found = backend.kernel("condition", gaussian.condition)(
         *(torch.tensor(a, device=route["device"]) for a in inputs), width, True
     )
     rows = [oracle.condition(*row, mean, covariance) for row in zip(z, observed, strict=True)]

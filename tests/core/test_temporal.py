@@ -1,21 +1,35 @@
 """The estimators for time and units, against dense oracles and their promises."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
 
-from torchimpute._core.temporal.along_time import AlongTime
-from torchimpute._core.temporal.constants import UnitConstants
-from torchimpute._core.temporal.in_context import InContext
-from torchimpute._core.temporal.paths import path_noise
-from torchimpute._core.temporal.runs import hide_runs
-from torchimpute._core.temporal.smoother import Grid, expected_moments, forecast, smooth
-from torchimpute._core.temporal.strata import StratifiedBlend
-from torchimpute._core.temporal.timeline import Context, Timeline, interpolate, usual_step
+from torchimpute._baselines import fill_by_interpolation
+from torchimpute._core.backend import Backend
+from torchimpute._core.batch import Batch, Clock, Keys
+from torchimpute._core.encodings.encoding import fit_encoding
+from torchimpute._core.estimator import Chunk
+from torchimpute._core.holdout.holdout import Holdout
+from torchimpute._core.holdout.runs import runs
+from torchimpute._core.rules.constants import UnitConstants
+from torchimpute._core.rules.rules import Rules
+from torchimpute._core.runner import Runner
+from torchimpute._core.stage import Stage
+from torchimpute._core.timeline import Timeline, usual_step, windows
+from torchimpute._core.training import Training
+from torchimpute._estimators.temporal.estimator import AlongTime
+from torchimpute._estimators.temporal.paths import path_noise
+from torchimpute._estimators.temporal.smoother import Grid, expected_moments, forecast, smooth
+from torchimpute._estimators.units import UnitLevels
+from torchimpute._model.fit import fit as fit_model
+from torchimpute._model.predict import explain
+from torchimpute._options import Options
 
 NAN, ANCHOR = float("nan"), 1e-3
+
+
+def keyed(unit, stamp):
+    return Keys(unit, unit >= 0, stamp, Clock("none" if stamp is None else "numbers"))
 
 
 def doubles(values):
@@ -23,7 +37,7 @@ def doubles(values):
 
 
 def table(units, steps, width, seed=0, gaps=0.2):
-    """Correlated autoregressions with a level for each unit: (truth, observed, context)."""
+    """Correlated autoregressions with a level for each unit: (truth, observed, keys)."""
     rng = np.random.default_rng(seed)
     x = rng.standard_normal((steps, units, width)) @ rng.standard_normal((width, width))
     for t in range(1, steps):
@@ -32,15 +46,38 @@ def table(units, steps, width, seed=0, gaps=0.2):
     x = doubles((x - x.mean(0)) / (x.std(0) + 1e-12))
     stamp = doubles(np.arange(steps).repeat(units))
     observed = torch.tensor(rng.random(x.shape) >= gaps)
-    return x, observed, Context(torch.arange(units).repeat(steps), stamp)
+    return x, observed, keyed(torch.arange(units).repeat(steps), stamp)
 
 
-def fit(z, observed, context, causal=False):
-    return InContext.fit(z * observed, observed, context, causal)
+def as_it_is(width):
+    """An encoding under which z is x."""
+    return fit_encoding(doubles([[-1], [1]]).expand(2, width), (), True)
 
 
-def predict(model, z, observed, context):
-    return model.predict(z * observed, observed, context, observed.any(1))
+def fit(z, observed, keys, causal=False):
+    """The estimators along time and by unit that apply, fitted on all the observed cells."""
+    x, rows = z.where(observed, NAN), torch.arange(len(z))
+    training = Training(
+        Batch(x, keys), rows, None, as_it_is(z.shape[1]), lambda: Holdout(rows, x, x < x),
+        Options(time=True, causal=causal), Backend(), True,
+    )  # fmt: skip
+    stage = Stage(training.encoding, None, (), None, Rules(training.encoding.bounds))
+    for kind in AlongTime, UnitLevels:
+        stage = stage.adding(kind.fit(training, stage)) if kind.applies(training) else stage
+    return stage.estimators
+
+
+def predict(estimators, z, observed, keys):
+    """The estimates, variance and remoteness of each estimator in turn."""
+    width = z.shape[1]
+    chunk = Chunk(Batch(z, keys), z * observed, observed, as_it_is(width), width, 2**26, Backend())
+    found = [estimator.predict(chunk) for estimator in estimators]
+    return [part for each in found for part in (each.estimates, each.variance, each.remoteness)]
+
+
+def hide_runs(z, observed, keys):
+    holdout = runs(z.where(observed, NAN), keys, 0.1, len(z))
+    return holdout.hidden[holdout.rows.argsort()]
 
 
 def problem(lengths, width, order, gaps):
@@ -107,57 +144,60 @@ def test_forecast_matches_the_dense_solution_of_each_past(case):
 
 
 def test_timeline_counts_holes_and_pools_repeats():
-    context = Context(torch.zeros(7, dtype=torch.long), doubles([70, 0, 10, NAN, 20, 20, 60]))
+    keys = keyed(torch.zeros(7, dtype=torch.long), doubles([70, 0, 10, NAN, 20, 20, 60]))
     z = doubles([8, 1, 0, 0, 0, 0, 0])[:, None]
-    line = Timeline.of(context, usual_step(context))
+    line = Timeline.of(keys, usual_step(keys))
     back, ahead = line.distances(z != 0)
     assert back[:, 0].tolist() == [0, 0, 1, torch.inf, 2, 2, 6]
     assert ahead[:, 0].tolist() == [0, 0, 6, torch.inf, 5, 5, 1]
     steps, time = line.run_lengths(z != 0, 10.0, causal=False)
     assert steps[:, 0].tolist() == [0, 0, 6, 1, 6, 6, 6]
     assert time[:, 0].tolist() == [0, 0, 60, 10, 60, 60, 60]
-    np.testing.assert_allclose(interpolate(z, z != 0, context)[:, 0], [8, 1, 2, 0, 3, 3, 7])
-    assert interpolate(z, z != 0, context, causal=True)[:, 0].tolist() == [8, 1, 1, 0, 1, 1, 1]
+    lines, carried = (
+        fill_by_interpolation(z.where(z != 0, NAN), keys, (), c) for c in (False, True)
+    )
+    np.testing.assert_allclose(lines[:, 0], [8, 1, 2, 4.5, 3, 3, 7])
+    np.testing.assert_allclose(carried[:, 0], [8, 1, 1, 4.5, 1, 1, 1])
 
 
 def test_months_are_steps_and_the_year_is_found():
     months = np.arange("1990-01", "2010-01", dtype="datetime64[M]").astype("datetime64[s]")
-    context = Context(torch.zeros(240, dtype=torch.long), doubles(months.astype(float)))
+    keys = keyed(torch.zeros(240, dtype=torch.long), doubles(months.astype(float)))
     z = table(1, 240, 1)[0] / 4 + (torch.arange(240) % 12 == 11)[:, None]
-    model = AlongTime.fit(z, z == z, context)
-    assert (Timeline.of(context, model.step).step.diff() == 1).all()
+    (model,) = fit(z, z == z, keys)
+    assert (Timeline.of(keys, model.step).step.diff() == 1).all()
     assert model.cycle.period == 12
 
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_order_batch_and_gradient(causal):
-    z, observed, context = table(12, 20, 3)
-    context.stamp[::17], context.stamp[5::31] = NAN, 3.0
+    z, observed, keys = table(12, 20, 3)
+    keys.stamp[::17], keys.stamp[5::31] = NAN, 3.0
     order = torch.randperm(len(z), generator=torch.Generator().manual_seed(0))
-    model, shuffled = fit(z, observed, context, causal), (z[order], observed[order])
-    found = predict(model, z.requires_grad_(), observed, context)
-    again = predict(fit(*shuffled, context.take(order), causal), *shuffled, context.take(order))
-    own = context.unit == 4
-    alone = predict(model, z[own], observed[own], context.take(own))
+    model, shuffled = fit(z, observed, keys, causal), (z[order], observed[order])
+    found = predict(model, z.requires_grad_(), observed, keys)
+    again = predict(fit(*shuffled, keys.take(order), causal), *shuffled, keys.take(order))
+    own = keys.unit == 4
+    alone = predict(model, z[own], observed[own], keys.take(own))
     for whole, one, other in zip(found, again, alone, strict=True):
         torch.testing.assert_close(whole[order], one)
         torch.testing.assert_close(whole[own], other)
-    found.estimates.sum().backward()
+    (found[0].sum() + found[3].sum()).backward()
     assert z.grad.isfinite().all()
     assert z.grad.any()
-    hidden = hide_runs(z.detach(), observed, context)
-    assert torch.equal(hidden[order], hide_runs(*shuffled, context.take(order)))
+    hidden = hide_runs(z.detach(), observed, keys)
+    assert torch.equal(hidden[order], hide_runs(*shuffled, keys.take(order)))
 
 
 @pytest.mark.parametrize("units", [1, 4])
 def test_causal_ignores_later_steps(units):
-    z, observed, context = table(units, 300, 3)
-    z = z + torch.sin(context.stamp * np.pi / 6)[:, None]
-    model, later = fit(z, observed, context, causal=True), (context.stamp >= 200)[:, None]
-    before = predict(model, z, observed, context)
-    changed = predict(model, z + 50 * later, observed, context)
+    z, observed, keys = table(units, 300, 3)
+    z = z + torch.sin(keys.stamp * np.pi / 6)[:, None]
+    model, later = fit(z, observed, keys, causal=True), (keys.stamp >= 200)[:, None]
+    before = predict(model, z, observed, keys)
+    changed = predict(model, z + 50 * later, observed, keys)
     cut = ~later[:, 0]
-    short = predict(model, z[cut], observed[cut], context.take(cut))
+    short = predict(model, z[cut], observed[cut], keys.take(cut))
     gaps = ~observed[cut]
     for whole, one, other in zip(before, changed, short, strict=True):
         torch.testing.assert_close(whole[cut], one[cut], atol=1e-12, rtol=0)
@@ -168,40 +208,39 @@ def test_causal_ignores_later_steps(units):
 
 @pytest.mark.parametrize("units", [1, 3])
 def test_a_chunk_with_its_reach_gives_the_same_fills(units):
-    z, observed, context = table(units, 1500, 2)
-    observed[(context.stamp > 300) & (context.stamp < 760), 0] = False
-    model = fit(z, observed, context)
-    tiling = replace(model.along.tiling, length=128, margin=32)
-    model = replace(model, along=replace(model.along, tiling=tiling))
-    model = replace(model, units=model.units and replace(model.units, reach=model.reach))
-    away = (context.stamp - 750).abs()
-    core, rows = away <= 50, away <= 50 + model.reach
-    part = predict(model, z[rows], observed[rows], context.take(rows))
-    for whole, chunk in zip(predict(model, z, observed, context), part, strict=True):
+    z, observed, keys = table(units, 1500, 2)
+    observed[(keys.stamp > 300) & (keys.stamp < 760), 0] = False
+    model = fit(z, observed, keys)
+    along = model[0].replace(tiling=model[0].tiling.replace(length=128, margin=32))
+    model = along, *(units.replace(span=along.reach) for units in model[1:])
+    away = (keys.stamp - 750).abs()
+    core, rows = away <= 50, away <= 50 + along.reach
+    part = predict(model, z[rows], observed[rows], keys.take(rows))
+    for whole, chunk in zip(predict(model, z, observed, keys), part, strict=True):
         torch.testing.assert_close(whole[core], chunk[core[rows]])
 
 
 def test_variance_grows_into_a_gap_and_draws_are_paths():
-    z, observed, context = table(1, 1000, 1, gaps=0)
+    z, observed, keys = table(1, 1000, 1, gaps=0)
     observed[500:521] = False
-    variance = predict(fit(z, observed, context), z, observed, context).variance
+    variance = predict(fit(z, observed, keys), z, observed, keys)[1]
     assert (variance[500:511, 0].diff() > 0).all()
     noise = torch.randn(2000, 40, 1, generator=torch.Generator().manual_seed(0)).double()
     rows = slice(490, 530)
-    paths = path_noise(noise, variance[rows], ~observed[rows], context.take(rows), 1.0, False)
+    paths = path_noise(noise, variance[rows], ~observed[rows], keys.take(rows), 1.0, False)
     assert (paths.std(0) - 1).abs().max() < 0.07
     assert 0.75 < (paths[:, 20] * paths[:, 21]).mean() < 0.99
 
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_one_absurd_reading_changes_little(causal):
-    z, observed, context = table(1, 600, 3)
+    z, observed, keys = table(1, 600, 3)
     observed[300, 0], observed[301, 0] = True, False
     errors = []
     for spike in (0, 60):
         dirty = z.clone()
         dirty[300, 0] += spike
-        fills = predict(fit(dirty, observed, context, causal), dirty, observed, context).estimates
+        fills = predict(fit(dirty, observed, keys, causal), dirty, observed, keys)[0]
         errors.append((fills[:, 0] - z)[~observed].square().mean())
     assert errors[1] < 1.1 * errors[0]
 
@@ -212,47 +251,61 @@ def test_one_absurd_reading_changes_little(causal):
     "shape", [(1, 1, 1, 0), (1, 2, 2, 0.3), (9, 1, 3, 0.3), (3, 9, 2, 1), (4, 6, 20, 0.3)]
 )
 def test_degenerate_tables_give_finite_fills(shape, stamps, causal):
-    z, observed, context = table(*shape[:3], gaps=shape[3])
+    z, observed, keys = table(*shape[:3], gaps=shape[3])
     z[:, -1], z[:, z.shape[1] // 2] = z[:, 0], 0
-    t = context.stamp
+    t = keys.stamp
     stamp = {"even": t, "none": None, "absent": t * NAN, "equal": t * 0, "far": t + 1e18 * (t > 4)}
-    context = context._replace(stamp=stamp[stamps])
-    hidden = hide_runs(z, observed, context)
-    model = fit(z, observed & ~hidden, context, causal).refit(z * observed, observed, context)
-    found = predict(model, z, observed, context._replace(unit=2 * context.unit))
-    parts = torch.cat([0 * z[:, None], found.estimates], 1), found.variance[:, None].repeat(1, 2, 1)
-    source = torch.arange(z.shape[1])
-    blend = StratifiedBlend.fit(*parts, found.strata, z, hidden, source, model.n_strata)
-    assert all(part.isfinite().all() for part in blend.apply(*parts, found.strata))
+    keys = keys._replace(stamp=stamp[stamps])
+    batch, options = Batch(z.where(observed, NAN), keys), Options(time=True, causal=causal)
+    (stage,) = fit_model(batch, (), None, options, Backend())[0].stages
+    other = batch._replace(keys=keys._replace(unit=2 * keys.unit))
+    found = explain(other, [Runner(stage, options, Backend())])
+    assert found.values.isfinite().all() and not found.std.isnan().any()
+    assert all(part.isfinite().all() for part in predict(stage.contextual, z, observed, other.keys))
+
+
+@pytest.mark.parametrize("stamps", [True, False])
+@pytest.mark.parametrize("size", [1, 40, 1000])
+def test_windows_keep_each_row_once_with_all_that_is_in_its_reach(stamps, size):
+    rng = np.random.default_rng(size)
+    unit, stamp = torch.tensor(rng.zipf(1.5, 600) % 9), doubles(rng.integers(300, size=600))
+    stamp[::50] = NAN
+    times = stamp if stamps else torch.zeros(600)
+    needs = (unit[:, None] == unit) & ((times[:, None] - times).abs() <= 7)
+    found = list(windows(keyed(unit, stamp if stamps else None), 7.0, size))
+    assert torch.cat([rows[kept] for rows, kept in found]).sort().values.tolist() == [*range(600)]
+    for rows, kept in found:
+        assert needs[rows[kept]].sum() == needs[rows[kept]][:, rows].sum()
+    assert (len(found) > 1) == (size < 600)
 
 
 def test_units_match_the_dense_gaussian_for_a_unit_of_one_row():
-    z, observed, context = table(200, 4, 3)
-    units = fit(z, observed, context._replace(stamp=None)).units
+    z, observed, keys = table(200, 4, 3)
+    (units,) = fit(z, observed, keys._replace(stamp=None))
     row, seen = doubles([[1.0, 0, 0]]), torch.tensor([[True, False, False]])
-    found, _ = units.predict(row, seen, Context(torch.tensor([200]), None))
+    found = predict([units], row, seen, keyed(torch.tensor([200]), None))[0]
     between, within = (np.linalg.inv(p[0].numpy()) for p in (units.between, units.within))
     centre = units.centre.numpy()
-    level = centre + between[0] * (1 - centre[0]) / (between[0, 0] + float(units.noise[0]))
+    level = centre + between[0] * (1 - centre[0]) / (between[0, 0] + float(units.scatter[0]))
     np.testing.assert_allclose(found[0, 0], level + within[0] / within[0, 0] * (1 - level[0]), 1e-6)
 
 
 def test_constants_are_copied_exactly():
     x = doubles([[0.1, 1], [0.1, 2], [NAN, NAN], [0.7, 3], [NAN, 3], [NAN, 1]])
-    constants = UnitConstants.fit(x, Context(torch.tensor([0, 0, 0, 1, 1, 2]), None))
+    constants = UnitConstants.fit(x, keyed(torch.tensor([0, 0, 0, 1, 1, 2]), None), 0.0, False)
     assert constants.columns.tolist() == [0]
     later = doubles([[NAN, 1], [NAN, 1], [0.3, 1], [NAN, 1]])
-    filled = constants.fill(later, Context(torch.tensor([1, 5, 5, 2]), None))
+    filled = constants.fill(later, keyed(torch.tensor([1, 5, 5, 2]), None))
     assert filled[:, 0].nan_to_num().tolist() == [0.7, 0.3, 0.3, 0]
 
 
-def test_the_trial_copies_outages_and_late_starts():
-    z, observed, context = table(1, 6000, 4, gaps=0)
+def test_the_holdout_copies_outages_and_late_starts():
+    z, observed, keys = table(1, 6000, 4, gaps=0)
     observed[(torch.arange(6000) % 197) < 8] = False
-    hidden = hide_runs(z, observed, context)
+    hidden = hide_runs(z, observed, keys)
     assert 0.07 < hidden.double().mean() < 0.13
     assert hidden.all(1).sum() > 0.8 * hidden.sum() / 4
-    z, observed, context = table(300, 10, 1, gaps=0)
-    observed[(context.unit % 3 == 0) & (context.stamp < 4)] = False
-    hidden = hide_runs(z, observed, context)
-    assert hidden[context.stamp < 4].sum() > 0.7 * hidden.sum()
+    z, observed, keys = table(300, 10, 1, gaps=0)
+    observed[(keys.unit % 3 == 0) & (keys.stamp < 4)] = False
+    hidden = hide_runs(z, observed, keys)
+    assert hidden[keys.stamp < 4].sum() > 0.7 * hidden.sum()

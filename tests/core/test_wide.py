@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from torchimpute._core.estimators.wide import column_search
-from torchimpute._core.estimators.wide.column_neighbors import ColumnRegressions
-from torchimpute._core.estimators.wide.column_search import nearest_columns
-from torchimpute._core.estimators.wide.low_rank import LowRankGaussian
+from torchimpute._core.linalg.factors import Factors
+from torchimpute._estimators.columns import search
+from torchimpute._estimators.columns.estimator import ColumnNeighbors
+from torchimpute._estimators.columns.search import nearest_columns
 
 
 def holed(x, seed=0):
@@ -26,20 +26,24 @@ def factors(rows=40, width=70, rank=4, noise=0.3):
 
 
 def fitted(z, observed, hidden):
-    return ColumnRegressions.fit(z, observed, hidden).refit(z, observed)
+    return ColumnNeighbors.learn(z, observed & ~hidden, hidden).relearn(z, observed)
+
+
+def complete(model, z, observed):
+    return model.regress(z, observed).estimates[:, 0]
 
 
 def rmse(model, truth, z, observed):
-    return float((model.complete(z, observed) - truth)[~observed].square().mean().sqrt())
+    return float((complete(model, z, observed) - truth)[~observed].square().mean().sqrt())
 
 
 def test_gaussian_is_the_dense_conditional():
     rng = np.random.default_rng(0)
     loadings, noise = rng.standard_normal((12, 4)), rng.uniform(0.1, 1, 12)
-    model = LowRankGaussian(*map(torch.tensor, (loadings, 0 * loadings, noise)))
+    model = Factors(*map(torch.tensor, (loadings, 0 * loadings, noise)))
     _, z, observed, _ = holed(factors(6, 12))
     mean, covariance = loadings[:, 0], loadings[:, 1:] @ loadings[:, 1:].T + np.diag(noise)
-    found = model.predict(z, observed)[0][:, 0].numpy()
+    found = model.decode(model.scores(z, observed)).mean.numpy()
     for row, seen, guess in zip(z.numpy(), observed.numpy(), found, strict=True):
         pull = np.linalg.solve(covariance[seen][:, seen], (row - mean)[seen])
         np.testing.assert_allclose(guess[~seen], (mean + covariance[:, seen] @ pull)[~seen])
@@ -55,7 +59,7 @@ def test_search_finds_the_most_correlated(width):
 
 
 def test_search_in_a_window(monkeypatch):
-    monkeypatch.setattr(column_search, "WINDOW", 300)
+    monkeypatch.setattr(search, "WINDOW", 300)
     x = factors(30, 500, noise=5).repeat(2, 1)
     neighbors, _ = nearest_columns(torch.tensor(x), 3)
     np.testing.assert_array_equal(neighbors[:, 0], np.arange(1000) ^ 1)
@@ -65,8 +69,8 @@ def test_slopes_are_ridge_on_the_rows_that_observed_the_column():
     _, z, observed, hidden = holed(factors())
     model = fitted(z, observed, hidden)
     assert not model.chained
-    gaussian = model.gaussian
-    filled, scores = gaussian.complete(z, observed), gaussian.scores(z, observed).mean[:, :32]
+    gaussian, scores = model.factors, model.factors.scores(z, observed).mean
+    filled, scores = z.where(observed, scores @ gaussian.loadings.T), scores[:, :32]
     count = scores.shape[1]
     weights = nearest_columns(filled - scores @ gaussian.loadings[:, :count].T / 2, 32)[1].numpy()
     for j in range(0, 70, 9):
@@ -88,22 +92,23 @@ def test_smooth_spectra_are_nearly_exact_on_later_rows():
 
 def test_twin_columns_fill_each_other():
     truth, z, observed, hidden = holed(factors(50, 100, noise=50).repeat(2, 1))
-    errors = fitted(z, observed, hidden).complete(z, observed) - truth
+    errors = complete(fitted(z, observed, hidden), z, observed) - truth
     assert errors[~observed & observed[:, torch.arange(200) ^ 1]].square().mean().sqrt() < 0.3
 
 
 def test_hidden_cells_do_not_leak():
     truth, z, observed, hidden = holed(factors(40, 200, noise=1e3))
-    errors = ColumnRegressions.fit(z, observed, hidden).complete(z, observed & ~hidden) - truth
+    shown = observed & ~hidden
+    errors = complete(ColumnNeighbors.learn(z, shown, hidden), z, shown) - truth
     assert errors[hidden].square().mean() > 0.95 * truth[hidden].square().mean()
 
 
 def test_order_of_rows_signs_and_batch_change_nothing():
     _, z, observed, hidden = holed(factors())
-    estimates, variance = fitted(z, observed, hidden).predict(z, observed)
+    estimates, variance = fitted(z, observed, hidden).regress(z, observed)[:2]
     signs = torch.arange(70) % 2 * 2.0 - 1
     other = fitted((z * signs).flip(0), observed.flip(0), hidden.flip(0))
-    moved, spread = other.predict((z * signs)[:3], observed[:3])
+    moved, spread = other.regress((z * signs)[:3], observed[:3])[:2]
     torch.testing.assert_close(moved * signs, estimates[:3], atol=1e-6, rtol=0)
     torch.testing.assert_close(spread, variance[:3], atol=1e-6, rtol=0)
 
@@ -111,10 +116,10 @@ def test_order_of_rows_signs_and_batch_change_nothing():
 def test_gradients():
     _, z, observed, hidden = holed(factors(12, 9))
     model, rows = fitted(z, observed, hidden), z[:2].clone().requires_grad_()
-    assert torch.autograd.gradcheck(lambda z: model.predict(z, observed[:2]), rows)
-    assert torch.autograd.gradgradcheck(lambda z: model.predict(z, observed[:2])[0], rows)
+    assert torch.autograd.gradcheck(lambda z: model.regress(z, observed[:2])[:2], rows)
+    assert torch.autograd.gradgradcheck(lambda z: model.regress(z, observed[:2])[:2][0], rows)
     torch.testing.assert_close(
-        model.predict(rows, observed[:2]), model.predict(z[:2], observed[:2])
+        model.regress(rows, observed[:2])[:2], model.regress(z[:2], observed[:2])[:2]
     )
 
 
@@ -127,6 +132,6 @@ def test_degenerate_tables(shape, kind):
     if kind in ("empty", "sparse"):
         observed[kind == "sparse" :] = False
     hidden &= observed & (kind != "unjudged")
-    estimates, variance = fitted(z * observed, observed, hidden).predict(z * observed, observed)
+    estimates, variance = fitted(z * observed, observed, hidden).regress(z * observed, observed)[:2]
     assert estimates.abs().max() < 100
     assert (variance.isfinite() & (variance > 0)).all()

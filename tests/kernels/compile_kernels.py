@@ -18,9 +18,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from torchimpute._core.estimators.contract import Rows
-from torchimpute._core.estimators.local_ridge import LocalRidge
-from torchimpute._core.estimators.published import Tikhonov
+from torchimpute._estimators.neighbors.local_ridge import LocalRidge
+from torchimpute._estimators.neighbors.neighborhood import Query
+from torchimpute._estimators.neighbors.published import Tikhonov
 from torchimpute._kernels import cuda
 from torchimpute._kernels.triton import scan
 
@@ -56,7 +56,7 @@ def launch_all(width, k, n_gaps, method):
     reference = SimpleNamespace(donors=empty(10**6, width), known=known, relevance=square)
     backend = cuda._kernels()
     search = backend.kernels["search"](reference.donors, known, k + default)
-    rows = Rows(z, observed, z, search(z, z, observed, 2**32), n_gaps, 2**32, reference, backend)
+    rows = Query(z, observed, z, search(z, z, observed, 2**32), n_gaps, 2**32, reference, backend)
     if default:
         backend.kernels["local_ridge"](LocalRidge(empty(10), True), rows)
         backend.kernels["condition"](z, observed, empty(width), square, n_gaps, False)

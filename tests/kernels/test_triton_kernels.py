@@ -14,10 +14,9 @@ import torch
 from generators import curved, with_gaps
 
 from torchimpute import Imputer, _kernels, impute
-from torchimpute._core.estimators import gaussian
-from torchimpute._core.estimators.local_ridge import LocalRidge
-from torchimpute._core.linalg import ridge
+from torchimpute._core.linalg import gaussian, ridge
 from torchimpute._core.search import neighbors
+from torchimpute._estimators.neighbors.local_ridge import LocalRidge
 from torchimpute._kernels import cuda
 
 DEVICE = torch.device("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda")
@@ -45,7 +44,7 @@ def without(monkeypatch):
             "search": (neighbors.Search, "__call__"),
             "solve": (ridge, "resolve"),
             "estimate": (LocalRidge, "regress"),
-            "condition": (gaussian, "inverse"),
+            "condition": (gaussian, "inverse_root"),
         }
         for name in names:
             monkeypatch.delattr(*homes[name])

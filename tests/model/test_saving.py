@@ -72,7 +72,7 @@ def test_keys_are_accounted_for(imputer):
 def test_a_loaded_imputer_owns_its_tensors(imputer):
     state, loaded = {k: v.clone() for k, v in imputer.state_dict().items()}, Imputer()
     loaded.load_state_dict(state)
-    state["reference.donors"].zero_()
+    state["stages.stage.estimators.neighbors.reference.donors"].zero_()
     assert loaded(X).equal(imputer(X))
 
 
@@ -141,9 +141,9 @@ def test_truncated_foreign_and_absent_files(path):
 
 def test_a_newer_format(imputer, path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(saving, "FORMAT", 3)
+        later.setattr(saving, "FORMAT", 4)
         imputer.save(path)
-    with pytest.raises(ValueError, match=r"has format 3.*upgrade"):
+    with pytest.raises(ValueError, match=r"has format 4.*upgrade"):
         Imputer.load(path)
 
 

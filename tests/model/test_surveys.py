@@ -8,7 +8,8 @@ import torch
 from generators import registry, survey
 
 from torchimpute import Imputer, evaluate, impute, plot_draws
-from torchimpute._core.encodings import MAX_CATEGORIES
+from torchimpute._core.encodings.encoding import MAX_CATEGORIES
+from torchimpute._model.legacy import format_2
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 WORDS = ["never", "rarely", "at times", "often", "mostly", "always"]
@@ -163,8 +164,8 @@ def test_plain_fills_are_not_snapped_and_snapping_costs_only_the_rounding():
 def test_no_rule_is_found_in_noise_and_an_observed_breach_is_kept(form):
     rng = np.random.default_rng(0)
     noise = np.c_[rng.integers(4, size=(400, 6)), rng.normal(size=(400, 3))]
-    validity = Imputer(snap=True).fit(noise)._fitted.model.validity
-    assert validity.links is None and validity.totals == ()
+    rules = Imputer(snap=True).fit(noise)._fitted.model.stages[0].rules
+    assert rules.support and rules.links is None and rules.totals == ()
     row = form[:1].assign(smokes="no", spent=5.0, q0=np.nan, part=99.0, total=np.nan)
     filled = Imputer(snap=True).fit(form)(row)
     assert filled.spent[0] == 5 and filled.part[0] == 99 and filled.q0[0] in range(1, 7)
@@ -179,9 +180,11 @@ def test_bounds_come_before_real_values():
 def test_a_model_of_the_first_format_draws_real_answers():
     x = holed(items(300) / 10)
     imputer = Imputer().fit(x)
-    model = imputer._fitted.model
-    imputer._fitted.model = model.replace(reference=model.reference.replace(values=None))
-    imputer._fitted._fillers.clear()
+    (stage,) = imputer._fitted.model.stages
+    stored = format_2.Stored("reference", **vars(stage.reference) | {"values": None})
+    neighbors = stage.estimators[-1].replace(reference=format_2._reference(stored, stage.encoding))
+    model = imputer._fitted.model.replace(stages=(stage.swapping(neighbors),))
+    imputer._adopt(imputer._fitted.replace(model), model.device)
     assert set(imputer.sample(x, 2)[0].to_numpy().flat) == {i / 10 for i in range(1, 7)}
 
 
@@ -220,7 +223,7 @@ def test_an_order_that_the_table_belies_is_not_used():
     month = rng.integers(12, size=1000)
     frame = pd.DataFrame({"heat": np.cos(month * np.pi / 3) + 0.1 * rng.normal(size=1000)})
     frame["month"] = pd.Categorical(month, ordered=True)
-    assert Imputer().fit(frame)._fitted.model.encoding.grades is None
+    assert Imputer().fit(frame)._fitted.model.encoding.ordinals is None
 
 
 def test_an_unseen_grade_is_kept_and_informs_nothing():

@@ -292,3 +292,13 @@ def test_draws_of_a_skewed_column_neither_cross_zero_nor_pile_up_on_it(time, sig
     drawn = sign * np.array([draw["size"][gaps] for draw in imputer.sample(frame, 40)])
     assert drawn.min() > 0 and np.unique(drawn, return_counts=True)[1].max() < drawn.size / 100
     assert drawn.mean() == pytest.approx(sign * imputer(frame)["size"][gaps].mean(), rel=0.15)
+
+
+@pytest.mark.parametrize("most", [2400, 6000])
+def test_the_cycle_is_found_in_a_sample_of_stretches(most):
+    rng, hours = np.random.default_rng(most), np.arange(12_000)
+    truth = 3 * np.sin(hours * np.pi / 12) + rng.normal(0, 0.1, len(hours)).cumsum()
+    log = pd.DataFrame({"at": pd.date_range("2024", periods=len(hours), freq="h"), "y": truth})
+    log.loc[hours % 203 < 12, "y"] = np.nan
+    error = (impute(log, time="at", max_reference=most).y - truth)[log.y.isna()]
+    assert (error**2).mean() ** 0.5 < 0.3  # a straight line is off by 1.5

@@ -1,6 +1,5 @@
 """`portable()` gives the imputer's own fills, with no torchimpute, or refuses by name."""
 
-import dataclasses
 import pickle
 import subprocess
 import sys
@@ -14,10 +13,9 @@ from generators import gappy
 from torch import nn
 
 from torchimpute import Imputer
-from torchimpute._core.estimators.column_mean import ColumnMean
+from torchimpute._core.rules.max_gap import MaxGap
 from torchimpute._core.search.neighbors import Search
-from torchimpute._model.fitted import Fitted
-from torchimpute._model.model import Model
+from torchimpute._estimators.column_mean import ColumnMean
 from torchimpute._portable import elimination, lowering, portable, search
 from torchimpute.module import fitted_of
 
@@ -58,7 +56,7 @@ def assert_same(found, expected):
 def imputer():
     fitted = Imputer(categorical=[0], missing_values=MARKER, add_indicator=True).fit(mixed(300, 0))
     encoding = fitted_of(fitted).model.encoding
-    assert encoding.warp and encoding.fences[1, 2] < 1e4
+    assert encoding.log and encoding.outlier_bounds[1, 2] < 1e4
     return fitted
 
 
@@ -130,7 +128,9 @@ def test_the_papers_methods(options):
 
 def test_a_wide_table():
     imputer, x = Imputer(n_neighbors=8).fit(gappy(10, 24)), gappy(9, 24, seed=1)
-    assert "column_neighbors" in [each.name for each in fitted_of(imputer).model.estimators]
+    assert "column_neighbors" in [
+        each.name for each in fitted_of(imputer).model.stages[0].estimators
+    ]
     assert_same(imputer.portable()(x), imputer(x))
 
 
@@ -141,7 +141,7 @@ def test_a_frame_with_many_levels_an_order_and_snap():
     frame["town"], frame["grade"] = pd.Categorical(frame["town"]), pd.Categorical(frame["grade"])
     imputer = Imputer(categorical=["town"], ordinal=["grade"], snap=True).fit(frame[:800])
     encoding = fitted_of(imputer).model.encoding
-    assert encoding.grades and len(encoding.scored[0].table) > lowering.MOST_COMPARED
+    assert encoding.ordinals and len(encoding.scored[0].table) > lowering.MOST_COMPARED
     for j, column in enumerate(imputer.columns[:2]):
         codes = pd.Index(column.categories).get_indexer(x[:, j].numpy())
         x[:, j] = torch.from_numpy(codes).double().where(x[:, j].isfinite(), NAN)
@@ -222,11 +222,10 @@ def test_an_option_is_refused_by_name(options):
 
 def test_an_unknown_part_is_refused(imputer, monkeypatch):
     fitted = fitted_of(imputer)
-    longer = dataclasses.make_dataclass(
-        "Longer", [("polish", float, 1.0)], bases=(Model,), frozen=True
-    )
-    with pytest.raises(ValueError, match="cannot carry the model's 'polish'"):
-        portable(Fitted(longer(**vars(fitted.model)), None, fitted.options))
+    (stage,) = fitted.model.stages
+    ruled = stage.replace(rules=stage.rules.replace(max_gap=MaxGap(1, True, 1.0, False)))
+    with pytest.raises(ValueError, match="cannot carry the model's 'max_gap'"):
+        portable(fitted.replace(fitted.model.replace(stages=(ruled,))))
     monkeypatch.setattr(ColumnMean, "name", "forest")
     with pytest.raises(ValueError, match="cannot carry the model's 'forest'"):
         portable(fitted)

@@ -121,3 +121,12 @@ def test_a_program_that_uses_every_name():
     assert done.returncode == 0, done.stderr
     recorded = leaves(json.loads((FOLDER / "program.json").read_text()))
     assert leaves(json.loads(done.stdout)) == pytest.approx(recorded, abs=1e-7, nan_ok=True)
+
+
+def test_the_modules_that_old_pickles_name_hide_no_real_one():
+    package = Path(sys.modules["torchimpute"].__file__).parent
+    loaded = {name: own for name, own in sys.modules.items() if name.startswith("torchimpute.")}
+    aliases = [name for name, module in loaded.items() if not hasattr(module, "__file__")]
+    paths = [package.joinpath(*name.split(".")[1:]) for name in aliases]
+    assert len(paths) == 4
+    assert not [p for p in paths if (p / "__init__.py").exists() or p.with_suffix(".py").exists()]

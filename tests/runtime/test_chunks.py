@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from torchimpute import impute
-from torchimpute._model import fill
+from torchimpute._core.stage import Stage
 from torchimpute._options import Options
 from torchimpute._runtime import chunks, transfer
 
@@ -18,7 +18,9 @@ def doubled(work, count=100):
     """Run `work`, which doubles, in chunks of at most 32 rows; every third row is complete."""
     x, gaps, options = torch.arange(count), torch.arange(count) % 3, Options(memory_limit=64 * MIB)
     out = torch.zeros_like(x)
-    for rows, (part,) in chunks.run_chunks(work, [x], gaps, lambda _: MIB, options, CPU):
+    for rows, (part,) in chunks.run_chunks(
+        work, [x], chunks.Plan.of(gaps), lambda _: MIB, options, CPU
+    ):
         out[rows] += part
     assert torch.equal(out, 2 * x * (gaps > 0))
 
@@ -122,14 +124,14 @@ def test_streaming_and_retries_change_no_result(card, monkeypatch):
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(150, 5, generator=generator, dtype=torch.float64).cumsum(1)
     x[torch.rand(x.shape, generator=generator) < 0.2] = torch.nan
-    expected, search = impute(x, backend="torch"), fill.Filler.find_neighbors
+    expected, estimate = impute(x, backend="torch"), Stage.estimate
 
-    def cramped(filler, z, *rest):
-        if len(z) > 40:
+    def cramped(stage, chunk):
+        if len(chunk.z) > 40:
             raise torch.OutOfMemoryError
-        return search(filler, z, *rest)
+        return estimate(stage, chunk)
 
-    monkeypatch.setattr(fill.Filler, "find_neighbors", cramped)
+    monkeypatch.setattr(Stage, "estimate", cramped)
     monkeypatch.setattr(transfer, "between", lambda tables, device: transfer.Overlapped(device))
     torch.testing.assert_close(impute(x, backend="torch"), expected)
     assert "host waits for down" in card.log

@@ -11,10 +11,13 @@ from torch.utils._pytree import tree_leaves
 
 from torchimpute import Imputer, _kernels, impute
 from torchimpute._core.backend import Backend
-from torchimpute._core.linalg import resolvent
+from torchimpute._core.batch import Batch
+from torchimpute._core.linalg import cholesky, resolvent
+from torchimpute._core.runner import Runner
 from torchimpute._core.search import neighbors, shortlist, tree
 from torchimpute._kernels import cuda
-from torchimpute._model import fill, fit
+from torchimpute._model.fit import fit
+from torchimpute._model.predict import _explain as explain
 from torchimpute._options import Options
 from torchimpute._runtime import chunks
 from torchimpute._tables import reading
@@ -43,6 +46,10 @@ class Calls(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
+def fill(stage, chunk):
+    return [stage.fill(chunk, stage.predict(chunk))]
+
+
 @pytest.fixture(params=["torch", "triton"])
 def faked(request, monkeypatch):
     """Run chunks of fake rows through a back end, and return the calls that the work made."""
@@ -57,24 +64,25 @@ def faked(request, monkeypatch):
 
         monkeypatch.setattr(triton.JITFunction, "run", launch)
 
-    def run(table, options, method="explain", rows=700, memory=2**24):
+    def run(table, options, step=explain, rows=700, memory=2**24):
         options = Options(memory_limit=memory, **options)
         table = reading.prepare(table, None, options, "x")
         table, categorical, options = table.x, table.categorical, table.options
-        learnt, _ = fit.fit(table, categorical, options, Backend(), std=False)
+        (learnt,) = fit(Batch(table), categorical, None, options, Backend())[0].stages
         mode = FakeTensorMode(allow_non_fake_inputs=True)
         x = mode.from_tensor(table.new_empty(rows, table.shape[1], device=META))
-        model = learnt.map(lambda tensor: mode.from_tensor(tensor.to(META)))
+        stage = learnt.map(lambda tensor: mode.from_tensor(tensor.to(META)))
+        runner = Runner(stage, options, backend)
         with mode:
-            filler = fill.Filler.prepare(model, options, backend)
+            stage.estimators[-1].warm_up(backend)
         calls.made.clear()  # the donors are packed once, and not for each chunk
 
-        def work(*arguments):
+        def work(x, n_gaps, memory):
             with mode, calls:
-                return getattr(filler, method)(*arguments)
+                return step(stage, runner.encode(Batch(x), n_gaps, memory, step is explain))
 
-        gaps = torch.full((rows,), 3)
-        for _, results in chunks.run_chunks(work, [x], gaps, filler.row_bytes, options, META):
+        plan = chunks.Plan.of(torch.full((rows,), 3))
+        for _, results in chunks.run_chunks(work, [x], plan, runner.row_bytes, options, META):
             assert all(result.device == META for result in results)
         return calls.made
 
@@ -137,15 +145,14 @@ def test_a_batch_large_enough_to_tridiagonalize_stays_on_the_device():
         assert path.mix(path.fit).shape == right.shape
 
 
-def test_the_fake_run_would_see_a_read(faked, monkeypatch):
-    monkeypatch.setattr(fill.Filler, "spy", lambda _, x, *rest: [x * x.sum().item()], raising=False)
+def test_the_fake_run_would_see_a_read(faked):
     with pytest.raises((DataDependentOutputException, RuntimeError), match=r"local_scalar|item"):
-        faked(walks(30, 3), {}, "spy")
+        faked(walks(30, 3), {}, lambda _, chunk: [chunk.z * chunk.z.sum().item()])
 
 
 @pytest.mark.parametrize("faked", ["triton"], indirect=True)
 def test_a_layers_batch_takes_few_calls(faked):
-    made = [name for name, _ in faked(walks(300, 32), {}, "fill", rows=1024, memory=2**33)]
+    made = [name for name, _ in faked(walks(300, 32), {}, fill, rows=1024, memory=2**33)]
     assert sum(not name.startswith("aten") for name in made) == 7
     assert len(made) <= 75
 
@@ -241,7 +248,7 @@ def test_batches_respect_the_solvers_limit(device):
     scales = torch.linspace(1, 2, 70_000, dtype=torch.float64, device=device).view(2, -1, 1, 1)
     matrix = scales.new_tensor([[2, 1], [1, 1]])
     with Calls() as calls:
-        found = resolvent.inverse(scales * matrix)
+        found = cholesky.inverse(scales * matrix)
     torch.testing.assert_close(found, matrix.inverse() / scales)
     batches = [tensors[0].shape[:-2].numel() for name, tensors in calls.made if "linalg" in name]
     assert batches and max(batches) < 2**16
@@ -283,11 +290,12 @@ def test_every_product_in_a_small_batch_on_a_gpu_is_float64(faked):
 def test_a_small_chunk_never_waits_for_the_host(backend, method):
     x, options = walks(3000, 40, 0.05).cuda(), Options(method=method, backend=backend)
     chosen = _kernels.choose(options, x.device, 1)
-    filler = fill.Filler.prepare(fit.fit(x, (), options, chosen, std=False)[0], options, chosen)
-    filler.fill(x, 16, 2**28)
+    (stage,) = fit(Batch(x), (), None, options, chosen)[0].stages
+    runner = Runner(stage, options, chosen)
+    fill(stage, runner.encode(Batch(x), 16, 2**28))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        filler.fill(x, 16, 2**28)
+        fill(stage, runner.encode(Batch(x), 16, 2**28))
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

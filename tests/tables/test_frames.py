@@ -12,7 +12,7 @@ import pytest
 from generators import gappy
 
 from torchimpute import Imputer, impute
-from torchimpute._core.encodings import MAX_CATEGORIES
+from torchimpute._core.encodings.encoding import MAX_CATEGORIES
 
 pytestmark = pytest.mark.filterwarnings("ignore:Passed through")
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from torchimpute import Imputer, impute
-from torchimpute._core.temporal.clock import Clock
+from torchimpute._core.batch import Clock
 from torchimpute._options import Options
 from torchimpute._tables.columns import Column
 from torchimpute._tables.reading import Reader, prepare

@@ -1,4 +1,4 @@
-"""The method, in plain torch. Tensors in, tensors out: no frames, files or modules.
+"""The parts of the pipeline, in plain torch. Tensors in, tensors out: no frames, files or modules.
 
 Notation, used throughout:
 
@@ -6,6 +6,7 @@ Notation, used throughout:
     z           the same rows encoded: standardized, categories one-hot, 0 at the gaps;
                 (rows, features)
     observed    True where z holds evidence; (rows, features)
+    hidden      observed cells that `fit` holds out; `shown` are the other observed cells
     donors      the encoded reference rows with their gaps filled; (donors, features)
     known       True where a donor's cell was observed rather than guessed; None if all were
     neighbors   indices into donors, nearest first, -1 where there are too few; (rows, K)

@@ -1,13 +1,13 @@
-"""Faster twins of the plain torch functions, which define what each must compute.
+"""Kernels: faster versions of plain torch functions, which define what each must compute.
 
-| kernel              | is the twin of                        |
+| kernel              | replaces                              |
 |---------------------|---------------------------------------|
 | "search"            | `search.neighbors.Search`             |
 | "solve"             | `linalg.ridge.solve`                  |
-| "condition"         | `estimators.gaussian.condition`       |
+| "condition"         | `linalg.gaussian.condition`           |
 | "slopes"            | `LocalRidge.slopes`                   |
 | "residuals"         | `LocalRidge.residuals`                |
-| an estimator's name | its `predict`                         |
+| a local fit's name  | its `predict`, as for "local_ridge"   |
 """
 
 from collections.abc import Callable, Mapping
@@ -24,7 +24,7 @@ class Backend(NamedTuple):
     fused: bool = False  # whether a kernel needs no memory for a row beyond its results
     differentiable: Mapping[str, Callable[..., Any]] = {}  # kernels that have a first derivative
 
-    def twin(self, name: str, plain: Function) -> Function:
+    def kernel(self, name: str, plain: Function) -> Function:
         """The kernel of this name if there is one, and otherwise `plain`."""
         return cast(Function, self.kernels.get(name, plain))
 
@@ -32,5 +32,6 @@ class Backend(NamedTuple):
         return self.fused and name in self.kernels
 
     def for_autograd(self, twice: bool) -> "Backend":
-        """The same, without the kernels that autograd cannot follow."""
-        return Backend() if twice else Backend(self.name, self.differentiable)
+        """The same, without the kernels that autograd cannot follow. A search has no gradient."""
+        search = {name: own for name, own in self.kernels.items() if name == "search"}
+        return Backend(self.name, search if twice else search | {**self.differentiable})

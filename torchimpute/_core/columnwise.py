@@ -1,4 +1,4 @@
-"""Summaries of a table with gaps."""
+"""Summaries and scans of the columns of a table with gaps."""
 
 import torch
 from torch import Tensor
@@ -21,14 +21,57 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return (mean + low / unit) * unit, variance.sqrt() * unit, counts
 
 
+def sort_columns(x: Tensor) -> Tensor:
+    """Each column in ascending order as a row, with inf for its gaps; (columns, rows).
+
+    No NaN may reach a sort: CUDA puts it first or last by its sign bit, and 0/0 sets that bit.
+    """
+    return x.T.contiguous().nan_to_num(torch.inf, torch.inf, -torch.inf).sort(1).values
+
+
+def quantiles(x: Tensor, *levels: float, lower: bool = False) -> Tensor:
+    """Of each column's values; (levels, columns), and NaN for a column that has none.
+
+    Between two values they are interpolated, or else the `lower` one is taken.
+    """
+    if not len(x):
+        return x.new_full((len(levels), x.shape[1]), torch.nan)
+    ordered, last = sort_columns(x), (~x.isnan()).sum(0, dtype=torch.float64) - 1
+    places = torch.stack([level * last for level in levels], 1).clamp_min(0)
+    below = ordered.gather(1, places.long())
+    if not lower:
+        below = below.lerp(ordered.gather(1, places.ceil().long()), places.frac().to(x.dtype))
+    return below.T.where(last >= 0, torch.nan)
+
+
 def running_sum(x: Tensor, dim: int = 0) -> Tensor:
-    """`cumsum`, which CUDA refuses for floats in deterministic mode. There it is by doubling."""
-    if not torch.are_deterministic_algorithms_enabled():
-        return x.cumsum(dim)
-    x, reach = x.movedim(dim, 0), 1
-    while reach < len(x):
-        x, reach = torch.cat([x[:reach], x[reach:] + x[:-reach]]), 2 * reach
-    return x.movedim(0, dim)
+    """`cumsum`. It runs along the last axis, since CUDA scans any other on a single thread.
+
+    In deterministic mode CUDA refuses a `cumsum` of floats, so there it is by doubling.
+    """
+    x = x.movedim(dim, -1)
+    if not (x.is_floating_point() and torch.are_deterministic_algorithms_enabled()):
+        return x.contiguous().cumsum(-1).movedim(-1, dim)
+    reach = 1
+    while reach < x.shape[-1]:
+        x, reach = torch.cat([x[..., :reach], x[..., reach:] + x[..., :-reach]], -1), 2 * reach
+    return x.movedim(-1, dim)
+
+
+def latest_true(flags: Tensor) -> Tensor:
+    """For each cell, the last row up to its own where its column is True, or -1."""
+    rows = torch.arange(len(flags), device=flags.device)
+    return rows.where(flags.T.contiguous(), -1).cummax(1).values.T  # see `running_sum`
+
+
+def earliest_true(flags: Tensor) -> Tensor:
+    """For each cell, the first row from its own on where its column is True, or len(flags)."""
+    return len(flags) - 1 - latest_true(flags.flip(0)).flip(0)
+
+
+def totals_by(labels: Tensor, values: Tensor, count: int) -> Tensor:
+    """The sum of the rows under each label below `count`, in a fixed order on any device."""
+    return values.new_zeros(count, *values.shape[1:]).index_put((labels,), values, accumulate=True)
 
 
 def power_of_two(size: Tensor) -> Tensor:

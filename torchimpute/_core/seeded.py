@@ -1,12 +1,15 @@
-"""The package's own random choices: the same on every call and device, whatever the global seed."""
+"""Random numbers as hashes: the same on every call and device, whatever the global seed."""
+
+import math
 
 import torch
 from torch import Tensor
 
 
 def uniform(*shape: int, device: torch.device) -> Tensor:
-    generator = torch.Generator().manual_seed(shape[0])
-    return torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu").to(device)
+    """Uniform numbers that depend on nothing but their shape."""
+    places = torch.arange(math.prod(shape), device=device)
+    return to_uniform(mix(places, shape[0])).view(shape)
 
 
 def some_rows(count: int, most: int | None, device: torch.device) -> Tensor:

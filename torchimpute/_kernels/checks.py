@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from .._core.backend import Backend
-from .._core.estimators.contract import Rows
-from .._core.estimators.gaussian import condition
-from .._core.estimators.local_ridge import LocalRidge
+from .._core.linalg.gaussian import condition
 from .._core.linalg.ridge import Problem, solve
 from .._core.search.neighbors import Search
+from .._estimators.neighbors.local_ridge import LocalRidge
+from .._estimators.neighbors.neighborhood import Query
 
 ROWS = 32
 DONORS = 2**14
@@ -73,7 +73,7 @@ def _solve(run: Callable[..., Any], problem: Problem) -> Tensor:
     return run(Problem(gram, right, total, alphas, effective, *problem[5:]))[0]
 
 
-def _local(run: Callable[..., Any], estimator: LocalRidge, rows: Rows) -> Tensor:
+def _local(run: Callable[..., Any], estimator: LocalRidge, rows: Query) -> Tensor:
     """Both sides solve in torch. The solver's kernel has a check of its own."""
     names = "z", "observed", "weights", "neighbors"
     rows = rows._replace(**{name: getattr(rows, name)[:ROWS] for name in names}, backend=Backend())

@@ -23,12 +23,12 @@ class EmptyRows(Finding):
 
 
 @dataclass(frozen=True)
-class WildValues(Finding):
+class Outliers(Finding):
     columns: list[int]
 
 
 @dataclass(frozen=True)
-class Sentinels(Finding):
+class Codes(Finding):
     values: dict[int, list[float]]
 
 

@@ -1,153 +1,92 @@
-"""Fitting, from top to bottom: encode, fit the estimators, guess, validate on hidden cells."""
+"""Fitting, from top to bottom: encode, fit the estimators, blend them on hidden cells, refit."""
 
-import dataclasses
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from .._core import copy_masking
 from .._core.backend import Backend
-from .._core.columnwise import extremes, moments
-from .._core.donors import Reference
-from .._core.encodings import Encoding, fit_encoding
-from .._core.estimators.contract import Training
-from .._core.linalg.ridge import ROUNDING
-from .._core.outliers import find_fences, mask_outliers, no_fences
-from .._core.seeded import some_rows
-from .._core.trial import HIDDEN_SHARE, trial_rows
-from .._core.warp_choice import fit_warp
-from .._options import Options, listed
-from . import first_guesses, inspection, validation
-from .blend import Blend
-from .bounds import find_bounds
-from .calibration import Calibration
+from .._core.batch import Batch, Limits
+from .._core.blend import Blend
+from .._core.marginals import Marginals
+from .._core.rules.rules import Rules
+from .._core.runner import Runner
+from .._core.stage import Stage
+from .._core.training import Training
+from .._core.validation import Validation
+from .._options import Options
+from . import inspection
+from .constraints import with_final_bounds, with_rules
+from .encoding import plain_training
 from .findings import Finding
-from .methods import METHODS, Method
-from .model import Model
-
-VERY_WIDE, FEW_NEIGHBORS = 4096, 8  # past this many features, more neighbouring rows only cost time
+from .methods import Method, methods
+from .model import Model, Summary
+from .predict import fill
 
 
 def fit(
-    x: Tensor,
+    batch: Batch,
     categorical: Sequence[int],
+    limits: Limits | None,
     options: Options,
     backend: Backend,
     *,
-    std: bool,
-    encoding: Encoding | None = None,
-) -> tuple[Model, list[Finding]]:
-    """Learn a model from x's rows. Without `std`, its variances are left uncalibrated.
+    lasting: bool = True,
+    numbers: Tensor | None = None,
+    n_rows: int | None = None,
+) -> tuple[Model, Iterator[Finding]]:
+    """A model of the batch's rows, and its findings, which are worked out when they are read.
 
-    A model that is given the `encoding` of another answers in the same units.
+    A model that is not `lasting` serves one fill, and learns nothing that only more would need.
+    `numbers` are the rows' own in the user's table, which has `n_rows`, if they are a sample.
     """
-    method, rows = METHODS[options.method], some_rows(len(x), options.max_reference, x.device)
-    x = x if len(rows) == len(x) else x[rows]
-    training = _training(x, encoding or plain_encoding(x, categorical, options), options, backend)
-    if not (encoding or method.published):
-        training = _on_a_log_scale(training, categorical)
-    if not all(scores.informed for scores in training.encoding.scored):
-        training = _with_scores(training)
-    std = std or training.encoding.warp is not None  # the mean of a log's fill needs its variance
-    reference = _reference(training, rows, method)
-    noticed = inspection.inspect(x, training, reference.apart)
+    batch = batch.to(device := batch.x.device)
+    numbers = torch.arange(len(batch.x), device=device) if numbers is None else numbers.to(device)
+    given, stages, fits = batch.x, list[Stage](), list[inspection.Fit]()
+    for method in methods(options, limits):
+        if stages:
+            batch = batch._replace(x=fill(batch, Runner(stages[-1], options, backend)))
+        training = plain_training(
+            batch, numbers, categorical, limits, options, backend,
+            published=method.published, in_runs=method.blended, lasting=lasting,
+        )  # fmt: skip
+        for change in method.encoding:
+            training = change(training)
+        fits.append(fit_stage(method, training))
+        stages.append(fits[-1].stage)
+    summary = Summary.of(training.x, training.encoding) if lasting else None
+    model = Model(tuple(stages), summary, batch.keys.clock if batch.keys else None, n_rows)
+    return model, inspection.inspect(given, fits)
 
-    # `blind` never learns from the trial's hidden cells, which would leak into the donors' guesses.
-    estimators = tuple(kind.fit(training) for kind in method.estimators if kind.applies(training))
-    blind = Model(
-        training.encoding,
-        reference,
-        estimators,
-        Blend.even(sum(estimator.n_estimates for estimator in estimators), training.z),
-        Calibration.identity(training.mean),
+
+def fit_stage(method: Method, training: Training) -> inspection.Fit:
+    stage = Stage(
+        training.encoding, Marginals.fit(training), (), None, Rules(training.encoding.bounds)
     )
-    whole = blind.replace(estimators=tuple(estimator.refit(training) for estimator in estimators))
-
-    if method.published:
-        whole, chosen = first_guesses.choose_complete_rows(whole, training, noticed)
-        model = validation.calibrate_published(whole, chosen, training) if std else whole
-    else:
-        blind, whole = first_guesses.guess_every_gap(blind, whole, training)
-        model = validation.refine(blind, whole, training, std, noticed)
-    return _with_values(model, training.x, rows), noticed
-
-
-def plain_encoding(x: Tensor, categorical: Sequence[int], options: Options) -> Encoding:
-    """With fences and bounds, and with no column on a log scale."""
-    method = METHODS[options.method]
-    fences = no_fences(x) if method.published else find_fences(x, categorical)
-    x = mask_outliers(x, fences)
-    encoding = fit_encoding(x, categorical, options.standardize, None, listed(options.ordinal))
-    bounds = find_bounds(x, options, not method.published)
-    bounds[:, ~encoding.numbers] = no_fences(x)[:, :1]
-    return encoding.replace(fences=fences, bounds=bounds)
+    for kind in method.estimators:
+        if kind.applies(training):
+            stage = stage.adding(kind.fit(training, stage))
+    validation = None
+    if method.blended:
+        stage, validation = _blended(stage, training)
+    for estimator in stage.estimators:
+        stage = stage.swapping(estimator.refit(training, stage))
+    stage = with_final_bounds(stage, validation, training, method)
+    return inspection.Fit(with_rules(stage, training, method), training, validation)
 
 
-def _training(x: Tensor, encoding: Encoding, options: Options, backend: Backend) -> Training:
-    x = mask_outliers(x, encoding.fences)
-    z, known = encoding.encode(x)
-    mean, variance = torch.zeros_like(encoding.scale), torch.ones_like(encoding.scale)
-    if len(encoding.categorical) or not options.standardize:
-        mean, deviation, _ = moments(z.where(known, torch.nan))
-        variance = deviation.square().where(deviation.square() > ROUNDING, 1.0)
-    hide = partial(
-        copy_masking.alike, share=HIDDEN_SHARE, most_rows=trial_rows(z.shape[1]), empty_rows=False
-    )
-    return Training(x, z, known, mean, variance, encoding, hide, options, backend)
-
-
-def _on_a_log_scale(training: Training, categorical: Sequence[int]) -> Training:
-    """The same trial, with those columns logged that are better predicted so."""
-    x, plain, options = training.x, training.encoding, training.options
-    if not options.standardize:
-        return training
-    numeric = plain.numbers & (plain.scale[plain.first] > 0)
-    warp = fit_warp(training.trial.truth, extremes(x)[0], numeric, torch.zeros_like(numeric))
-    if not len(warp.columns):
-        return training
-    encoding = fit_encoding(x, categorical, True, warp, listed(options.ordinal))
-    return _encoded_anew(training, encoding.replace(fences=plain.fences, bounds=plain.bounds))
-
-
-def _with_scores(training: Training) -> Training:
-    """The same trial, with like levels near one another. Hidden cells have no say in that."""
-    x, z, encoding = training.x, training.z, training.encoding
-    scored = tuple(scores.learn(x, z, training.shown) for scores in encoding.scored)
-    return _encoded_anew(training, encoding.replace(scored=scored))
-
-
-def _encoded_anew(training: Training, encoding: Encoding) -> Training:
-    anew, concealed = (
-        _training(training.x, encoding, training.options, training.backend),
-        training.concealed,
-    )
-    return dataclasses.replace(anew, x=training.x, hiding=lambda _: concealed)
-
-
-def _reference(training: Training, rows: Tensor, method: Method) -> Reference:
-    """Every row as a donor, with 0 at its gaps."""
-    very_wide = training.z.shape[1] > VERY_WIDE and not method.published
-    usual = FEW_NEIGHBORS if very_wide else method.n_neighbors
-    return Reference(
-        donors=training.z,
-        known=training.known,
-        rows=rows,
-        mean=training.mean,
-        variance=training.variance,
-        relevance=None,
-        apart=inspection.never_together(training),
-        n_neighbors=training.options.n_neighbors or usual,
-        edge=not method.published,
-    )
-
-
-def _with_values(model: Model, x: Tensor, rows: Tensor) -> Model:
-    """The model with its donors as they were given. x holds the `rows` of the table."""
-    reference = model.reference
-    known = None if reference.known is None or reference.known.all() else reference.known
-    if len(reference.rows) < len(rows):
-        x = x[torch.searchsorted(rows, reference.rows)]
-    values = x.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
-    return model.replace(reference=reference.replace(known=known, values=values))
+def _blended(stage: Stage, training: Training) -> tuple[Stage, Validation | None]:
+    """The stage with the blend and the calibration that its hidden cells call for."""
+    calibrated = (
+        training.lasting or stage.encoding.log is not None
+    )  # a log's mean needs its variance
+    if sum(each.n_estimates for each in stage.estimators) == 1 and not calibrated:
+        return stage.replace(blend=Blend(torch.ones_like(stage.encoding.scale)[None, None])), None
+    holdout = training.holdout if stage.contextual else training.sample  # a gap needs its run
+    batch = training.batch.take(holdout.rows)._replace(x=holdout.shown)
+    holdout = training.encoded(holdout)
+    runner = Runner(stage, training.options, training.backend)
+    validation = Validation.of(runner, batch, holdout, holdout.hidden)
+    blend = validation.blend(stage)
+    blend = validation.calibrated(blend, stage, training) if calibrated else blend
+    return stage.replace(blend=blend), validation

@@ -1,7 +1,8 @@
 """What every front holds: a model, with the columns and options that it was fitted with."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, cast
 
@@ -9,35 +10,41 @@ import torch
 from torch import Tensor
 
 from .. import _kernels
-from .._core.backend import Backend
-from .._core.columnwise import positions
-from .._core.encodings import TooManyCategories
-from .._core.seeded import mix
+from .._core.batch import Batch
+from .._core.encodings.encoding import TooManyCategories
+from .._core.runner import Runner
 from .._options import Options
 from .._runtime.devices import available
 from .._tables import reading
-from .._tables.arrays import Rows, refuse_infinity
+from .._tables.arrays import refuse_infinity
 from .._tables.columns import Column, Label, used
 from .._tables.embedding import Encoder
-from . import draws, draws_in_context, fill, fill_in_context, findings, inspection
-from .censoring import Censoring
-from .fill import Filler
+from . import findings, gradients, predict
 from .findings import Finding
 from .fit import fit
-from .fit_in_context import fit_in_context
 from .model import Model
-from .results import Filled
-from .validity import Validity, real_values
+from .sample import sample
+
+CLOCKS = {"order": "the order of the rows", "dates": "dates", "numbers": "numbers"}
 
 
 class Fitted:
-    def __init__(self, model: Model, columns: tuple[Column, ...] | None, options: Options) -> None:
+    def __init__(
+        self,
+        model: Model,
+        columns: tuple[Column, ...] | None,
+        options: Options,
+        file_flags: dict[str, Any] | None = None,
+    ) -> None:
         self.model, self.options = model, options
         self.columns = columns  # None unless the table was a data frame
-        clock = model.context.clock if model.context else None
-        self.read = reading.Reader(columns, self.width, options, clock)
-        self.file_flags: dict[str, Any] = {}  # how the command line read the table, for later files
-        self._fillers: dict[tuple[torch.device, str], Filler] = {}
+        self.file_flags = file_flags or {}  # how the command line read the table, for later files
+        self.read = reading.Reader(columns, self.width, options, model.clock)
+        self._copies = {model.device: model}
+
+    def replace(self, model: Model | None = None, **options: Any) -> "Fitted":
+        changed = dataclasses.replace(self.options, **options)
+        return Fitted(model or self.model, self.columns, changed, self.file_flags)
 
     @property
     def width(self) -> int:
@@ -50,69 +57,60 @@ class Fitted:
 
     @cached_property
     def encoder(self) -> Encoder:
-        encoding, columns = self.model.encoding, used(self.columns or ())
-        categorical = [j for j, column in enumerate(columns) if column.role == "category"]
-        categorical = categorical if columns else positions(~encoding.numbers)
-        sizes = [len(columns[j].categories) if columns else 0 for j in categorical]
+        summary, columns = self.model.summary, used(self.columns or ())
+        assert summary is not None
         with torch.inference_mode(False):
-            return Encoder(real_values(encoding, self.model.reference), categorical, sizes)
+            levels = dict(zip(summary.categorical, summary.levels, strict=True))
+            for j, column in enumerate(columns):
+                if column.role == "category" and (column.categories or j not in levels):
+                    levels[j] = torch.arange(len(column.categories)).to(summary.mean)
+            return Encoder(summary.mean, summary.deviation, dict(sorted(levels.items())))
 
-    def filler(self, x: Tensor) -> Filler:
-        """Check x, and choose the device and the back end for it. Each pair is prepared once."""
-        refuse_infinity(x)
-        device = x.device if x.is_cuda and self.options.device is None else self.model.device
-        backend = _kernels.choose(self.options, device, _pairs(x, len(self.model.reference.donors)))
-        if (key := (device, backend.name)) not in self._fillers:
-            with torch.inference_mode(False), torch.no_grad():
-                model = self.model if device == self.model.device else self.model.to(device)
-                self._fillers[key] = Filler.prepare(model, self.options, backend)
-        return self._fillers[key]._replace(backend=backend)
+    def complete(self, batch: Batch, seed: Tensor | None = None) -> Tensor:
+        """The rows filled or, by a `seed`, drawn. Autograd follows the fill."""
+        runners = self.runners(batch)
+        drawn = None if seed is None else sample(batch, runners, 1, seed)[0]
+        return gradients.complete(batch, runners, drawn)
 
-    def explain(self, rows: Rows) -> Filled:
-        """The rows filled, with what lies behind each fill. Autograd follows the values."""
-        x, keys, filler, std = rows.x, rows.keys, self.filler(rows.x), None
-        if x.requires_grad and torch.is_grad_enabled():
-            filler = filler._replace(backend=Backend())
-        else:
-            x = x.detach()
-        if filler.model.censoring:
-            x, std = filler.model.censoring.explain(x, rows.limits, keys, self.options)
-        found = (
-            fill.explain(x, filler, rows.own)
-            if keys is None
-            else fill_in_context.explain(x, keys, filler, rows.own)
-        )
-        return found if std is None else found._replace(std=found.std + std)
+    def explain(self, batch: Batch) -> predict.Explained:
+        return predict.explain(batch, self.runners(batch))
 
-    def draw(self, rows: Rows, n: int, generator: torch.Generator, start: int = 0) -> Tensor:
+    def draw(
+        self, batch: Batch, n: int, generator: torch.Generator | None, start: int = 0
+    ) -> Tensor:
         """n completions of the rows; (n, rows, columns).
 
         They may begin at row `start` of a table whose other parts get a generator in this state.
         """
-        seed = torch.randint(2**62, (), generator=generator, device=generator.device)
-        return self.draw_by_seed(rows, n, seed, start)
+        device = generator.device if generator else torch.device("cpu")
+        seed = torch.randint(2**62, (), generator=generator, device=device)
+        return sample(batch, self.runners(batch), n, seed, start)
 
-    def draw_by_seed(self, rows: Rows, n: int, seed: Tensor, start: int = 0) -> Tensor:
-        x, keys, filler = rows.x.detach(), rows.keys, self.filler(rows.x)
-        censoring, first, seed = filler.model.censoring, x, seed.to(filler.model.device)
-        if censoring:
-            first, _ = censoring.explain(x, rows.limits, keys, self.options)
-        if keys is None:
-            drawn = draws.draw(first, filler, n, seed, start, rows.own)
-        else:
-            drawn = draws_in_context.draw(first, keys, filler, n, seed, start, rows.own)
-        if not censoring:
-            return drawn
-        beyond = censoring.draw(x, rows.limits, keys, self.options, mix(seed, 0), n, start)
-        return beyond.where(~beyond.isnan(), drawn)
+    def runners(self, batch: Batch) -> list[Runner]:
+        """Check the batch, and choose the device and the back end for each stage to fill it."""
+        x, keys, clock = batch.x, batch.keys, self.model.clock
+        refuse_infinity(x)
+        undated = keys is None or (keys.stamp is not None and keys.stamp.isnan().all())
+        if keys and clock and keys.clock.kind != clock.kind and not undated:
+            raise ValueError(
+                f"the time of x is {CLOCKS[keys.clock.kind]}, and the imputer was fitted on "
+                f"{CLOCKS[clock.kind]}; give the time in the same way"
+            )
+        device = x.device if x.is_cuda and self.options.device is None else self.model.device
+        if device not in self._copies:
+            with torch.inference_mode(False):
+                self._copies[device] = self.model.to(device)
+        donors = len(self.model.reference.donors) if self.model.reference else 0
+        backend = _kernels.choose(self.options, device, _pairs(x, donors))
+        return [Runner(stage, self.options, backend) for stage in self._copies[device].stages]
 
     def to(self, device: torch.device) -> "Fitted":
-        """The model on `device`. A card's search is prepared now, so that no batch pays for it."""
-        moved = self
-        if device != self.model.device:
-            moved = Fitted(self.model.to(device), self.columns, self.options)
+        """The model on `device`. A GPU's search is prepared now, so that no batch pays for it."""
+        moved = self if device == self.model.device else self.replace(self.model.to(device))
         if device.type == "cuda":
-            moved.filler(moved.model.reference.donors[:0])
+            backend = _kernels.choose(self.options, device)
+            for estimator in moved.model.stages[-1].estimators:
+                estimator.warm_up(backend)
         return moved
 
 
@@ -120,47 +118,22 @@ class Fitted:
 @torch.no_grad()
 @torch.autocast("cpu", enabled=False)
 def learn(
-    table: reading.Prepared, options: Options, home: torch.device, std: bool = True
-) -> tuple[Fitted, list[Finding]]:
+    table: reading.Prepared, options: Options, home: torch.device, lasting: bool = True
+) -> tuple[Fitted, Iterator[Finding]]:
     """Fit on the options' device, else on the table's GPU, else on `home`."""
     x = table.x.to(available(options.device) or (table.x.device if table.x.is_cuda else home))
-    backend = _kernels.choose(
-        options, x.device, _pairs(x, min(len(x), options.max_reference or len(x)))
-    )
+    backend = _kernels.choose(options, x.device, _pairs(x, len(x)))
+    batch = Batch(x, table.keys, table.censored.cells if table.censored else None)
     try:
-        model, noticed = _fit(x, table, backend, std)
+        model, noticed = fit(
+            batch, table.categorical, table.censored, table.options, backend,
+            lasting=lasting, numbers=table.numbers, n_rows=table.n_rows,
+        )  # fmt: skip
     except TooManyCategories as error:
         column = table.names[int(error.column)]
         raise TooManyCategories(cast(int | str, column), error.count) from None
-    if options.snap:
-        model = model.replace(validity=Validity.fit(model.encoding, model.reference, options))
-    if table.numbers is not None:
-        rows = table.numbers.to(x.device)[model.reference.rows]
-        model = model.replace(reference=model.reference.replace(rows=rows))
-    model = model.replace(reference=model.reference.replace(n_rows=table.n_rows))
-    return Fitted(model, table.columns, options), noticed + inspection.hints(table)
-
-
-def _fit(
-    x: Tensor, table: reading.Prepared, backend: Backend, std: bool
-) -> tuple[Model, list[Finding]]:
-    keys, categorical, options, censoring = table.keys, table.categorical, table.options, None
-    if table.censored:
-        censoring = Censoring.fit(x, table.censored, keys, categorical, options)
-        empty = inspection.empty_columns(x)
-        x, _ = censoring.explain(x, table.censored.cells, keys, options)
-        if censoring.side.all():  # nothing is left to fill, so the cheapest method will do
-            options, std = dataclasses.replace(options, method="knn"), False
-    if keys is None:
-        model, noticed = fit(x, categorical, options, backend, std=std)
-    else:
-        model, noticed = fit_in_context(x, keys, categorical, options, backend, std)
-    if censoring is None:
-        return model, noticed
-    outdated = (findings.EmptyColumns, findings.LooksCensored)
-    return model.replace(censoring=censoring), empty + [
-        f for f in noticed if not isinstance(f, outdated)
-    ]
+    hints = [findings.UnusedContext(*table.unused)] if any(table.unused) else []
+    return Fitted(model, table.columns, options), itertools.chain(noticed, hints)
 
 
 def _pairs(x: Tensor, donors: int) -> int:

@@ -1,84 +1,100 @@
-"""Filling, or drawing, as one step for autograd.
+"""Filling, or drawing, as one step for autograd in each stage.
 
 The forward pass keeps no graph, so it may use any back end. The backward pass computes each chunk
 again, with the neighbours held fixed and without the kernels that autograd cannot follow.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from .._tables.arrays import Rows
-from .fill import Filler, fill
-from .fitted import Fitted
+from .._core.batch import Batch
+from .._core.runner import Runner, Window
+from .._runtime.chunks import collect
+from .predict import fill
 
 BACKWARD_COST = 3  # the memory of a chunk with its graph, in fills
 
 
-def complete(rows: Rows, fitted: Fitted, seed: Tensor | None) -> Tensor:
-    """The rows filled or, by a `seed`, drawn. A draw has the gradient of its fill."""
-    x = rows.x
-    traced = (x.requires_grad and torch.is_grad_enabled()) or unpack_dual(x).tangent is not None
-    drawn = None if seed is None else fitted.draw_by_seed(rows, 1, seed)[0]
-    if drawn is not None and not traced:
-        return drawn
-    if not fitted.model.row_wise:
-        values = fitted.explain(rows).values
-        return values if drawn is None else drawn + (values - values.detach())
-    filler = fitted.filler(x)
-    if not traced:
-        return fill(x.detach(), filler, rows.own)
-    return _Fill.apply(x, filler, rows.own, drawn)  # which refuses the forward mode
-
-
-def pull_back(
-    gradient: Tensor, x: Tensor, filler: Filler, own: Tensor | None, found: Tensor | None = None
-) -> Tensor:
-    """The gradient at x, given that at the filled table: 0 at the gaps, and inside x's dtype.
-
-    The rows' neighbours are searched for again unless they have been `found`.
-    """
-    again = torch.is_grad_enabled()  # the result is to be differentiated in its turn
-    plain = filler._replace(backend=filler.backend.for_autograd(twice=again))
-
-    @torch.enable_grad()
-    def work(x: Tensor, gradient: Tensor, *rest: Any, own: Tensor | None = None) -> tuple[Tensor]:
-        x = x if again else x.detach().requires_grad_()
-        *neighbors, n_gaps, memory = rest
-        if neighbors:
-            rows = plain.encode(x, n_gaps, memory)._replace(neighbors=neighbors[0].long())
-        else:
-            rows = plain.find_neighbors(x, n_gaps, memory, own)
-        (part,) = torch.autograd.grad(plain.complete(x, rows), x, gradient, create_graph=again)
-        largest = torch.finfo(x.dtype).max
-        return (part.clamp(-largest, largest),)
-
-    def row_bytes(n_gaps: int) -> int:
-        return BACKWARD_COST * plain.row_bytes(n_gaps)
-
-    out = gradient.clone(memory_format=torch.contiguous_format)
-    tables = (x, gradient) if found is None else (x, gradient, found)
-    for rows, (part,) in plain.over(work, *tables, row_bytes=row_bytes, own=own):
-        out[rows] = part
-    return out
+def complete(batch: Batch, runners: Sequence[Runner], result: Tensor | None = None) -> Tensor:
+    """The rows filled; or the `result`, such as a draw, with the gradient of the fill."""
+    x = batch.x
+    if not ((x.requires_grad and torch.is_grad_enabled()) or unpack_dual(x).tangent is not None):
+        for runner in runners if result is None else ():
+            x = fill(batch._replace(x=x.detach()), runner)
+        return x if result is None else result
+    for runner in runners:  # `_Fill` refuses the forward mode
+        x = _Fill.apply(
+            x, batch._replace(x=x.detach()), runner, result if runner is runners[-1] else None
+        )
+    return x
 
 
 class _Fill(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, filler: Filler, own: Tensor | None, drawn: Tensor | None
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, batch: Batch, runner: Runner, result: Tensor | None) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.filler, ctx.own, ctx.found = filler, own, None
-        if drawn is not None:
-            return drawn.clone()
-        reference = filler.model.reference
-        ctx.found = x.new_empty(len(x), reference.k + reference.edge, dtype=torch.int32)
-        return fill(x.detach(), filler, own, ctx.found)
+        ctx.batch, ctx.runner, reference = batch, runner, runner.stage.reference
+        if result is not None:
+            return result.clone()
+        found = None
+        if reference is not None:
+            found = x.new_empty(len(x), reference.k + reference.edge, dtype=torch.int32)
+            ctx.batch = batch._replace(prepared={"neighbors": found})
+        return fill(batch._replace(x=x.detach()), runner, found)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         (x,) = ctx.saved_tensors
-        return pull_back(gradient, x, ctx.filler, ctx.own, ctx.found), None, None, None
+        return _pull_back(gradient, ctx.batch._replace(x=x), ctx.runner), None, None, None
+
+
+def _pull_back(gradient: Tensor, batch: Batch, runner: Runner) -> Tensor:
+    """The gradient at x, given that at the filled table: 0 at the gaps, and inside x's dtype."""
+    again = torch.is_grad_enabled()  # the result is to be differentiated in its turn
+    runner = runner._replace(backend=runner.backend.for_autograd(twice=again))
+    batch = batch._replace(prepared={**batch.prepared, "gradient": gradient})
+    incomplete = runner.stage.rules.to(gradient.device).to_fill(batch.x).any(1, keepdim=True)
+    out, largest = gradient.masked_fill(incomplete, 0), torch.finfo(gradient.dtype).max
+    for window in runner.windows(batch, BACKWARD_COST):
+        found = _through_window(window, runner, again).to(out.device)
+        out = (
+            out + found
+            if window.rows is None
+            else out.index_add(0, window.rows.to(out.device), found)
+        )
+    return out.clamp(-largest, largest)
+
+
+def _through_window(window: Window, runner: Runner, again: bool) -> Tensor:
+    """The gradient at the window's rows: through each chunk, and then through what was prepared."""
+    stage, x = runner.stage, window.batch.x
+    with torch.enable_grad():
+        x = x if again else x.detach().requires_grad_()
+        ready = runner.prepare(window.batch._replace(x=x))
+    inputs = {
+        name: t for name, t in ready.tensors().items() if t.requires_grad and name != "gradient"
+    }
+
+    @torch.enable_grad()
+    def work(batch: Batch, n_gaps: int, memory: int) -> Sequence[Tensor]:
+        tensors = batch.tensors()
+        if not again:
+            tensors |= {name: tensors[name].detach().requires_grad_() for name in inputs}
+        chunk = runner.encode(batch.of_tensors(tensors), n_gaps, memory, stage.needs_details)
+        return torch.autograd.grad(
+            stage.fill(chunk, stage.predict(chunk)), [tensors[name] for name in inputs],
+            tensors["gradient"], create_graph=again, materialize_grads=True,
+        )  # fmt: skip
+
+    def row_bytes(n_gaps: int) -> int:
+        return BACKWARD_COST * runner.row_bytes(n_gaps)
+
+    own, *others = found = [torch.zeros_like(tensor) for tensor in inputs.values()]
+    collect(found, runner.chunks(work, window._replace(batch=ready), row_bytes))
+    if not others:
+        return own
+    return own + torch.autograd.grad([*inputs.values()][1:], x, others, create_graph=again)[0]

@@ -1,96 +1,95 @@
 """Look over a table for what its owner should know before trusting its fills."""
 
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
-from .._core.censored.checks import looks_censored
-from .._core.columnwise import any_in_row, positions
-from .._core.estimators.contract import Training
-from .._core.sentinels import find_sentinels
-from .._core.trial import Trial
-from .._tables.reading import Prepared
+from .._core.columnwise import any_in_row, positions, totals_by
+from .._core.constants import FEWEST_CELLS
+from .._core.encodings.codes import find_codes
+from .._core.stage import Stage
+from .._core.training import Training
+from .._core.validation import Validation
+from .._estimators.censored.checks import looks_censored
+from .._estimators.neighbors.fitting import complete_rows
 from . import findings
 from .findings import Finding
 
-HANDFUL = 10  # a column with fewer values, and several times as many gaps, is scarce
-WIDEST = 2048  # features; a wider table never forms a features × features matrix
-FEWEST_CELLS = 10  # hidden, to judge a column by
+
+class Fit(NamedTuple):
+    """A stage, and what it was learnt from."""
+
+    stage: Stage
+    training: Training
+    validation: Validation | None
 
 
-def inspect(x: Tensor, training: Training, apart: Tensor | None) -> list[Finding]:
-    """x is the table as it was given, with its wild cells."""
-    encoding, gaps = training.encoding, x.isnan()
-    counts = len(x) - gaps.sum(0)
-    scarce = positions((counts > 0) & (counts < HANDFUL) & (4 * counts < len(x)))
-    sentinels = find_sentinels(x, positions(~encoding.numbers))
-    wild = [] if training.x is x else positions((training.x.isnan() ^ gaps).any(0))
-    wild = [column for column in wild if column not in sentinels]
-    empty = positions(encoding.empty)
-    noticed: list[Finding] = [findings.EmptyColumns(empty)] if empty else []
-    if scarce:
-        noticed.append(
-            findings.ScarceColumns(dict(zip(scarce, counts[scarce].tolist(), strict=True)))
-        )
-    if wild:
-        noticed.append(findings.WildValues(wild))
-    if sentinels:
-        noticed.append(findings.Sentinels(sentinels))
-    if apart is not None:
+@torch.no_grad()
+@torch.autocast("cpu", enabled=False)
+def inspect(x: Tensor, fits: Sequence[Fit]) -> Iterator[Finding]:
+    """x is the table as it was given, with its outliers."""
+    yield from _of_columns(x, fits[0].training)
+    stage, training, validation = fits[-1]
+    encoding, method = training.encoding, training.options.method
+    if stage.blend and not stage.contextual and (apart := stage.marginals.apart) is not None:
         pairs = apart[encoding.first][:, encoding.first].triu().nonzero()
-        noticed.append(findings.ColumnsApart(len(pairs), tuple(pairs[0].tolist())))
-    return noticed
+        yield findings.ColumnsApart(len(pairs), tuple(pairs[0].tolist()))
+    if stage.reference and method != "auto":
+        if (count := int(complete_rows(training).sum())) < stage.reference.k:
+            yield findings.FewCompleteRows(count, method)
+    elif validation:
+        if training.limits is None:
+            yield from _censoring(training)
+        if not stage.contextual:
+            yield from _unpredictable(stage, validation, training)
 
 
-def hints(table: Prepared) -> list[Finding]:
-    """Options that were not given, and that the table plainly calls for."""
-    return [findings.UnusedContext(*table.unused)] if any(table.unused) else []
+def empty_rows(x: Tensor) -> Iterator[Finding]:
+    if count := len(x) - int(any_in_row(~x.isnan()).sum()):
+        yield findings.EmptyRows(count)
 
 
-def empty_columns(x: Tensor) -> list[Finding]:
-    empty = positions(x.isnan().all(0))
-    return [findings.EmptyColumns(empty)] if empty else []
+def _of_columns(x: Tensor, training: Training) -> Iterator[Finding]:
+    gaps = x.isnan()
+    counts = len(x) - gaps.sum(0)
+    if empty := positions(counts == 0):
+        yield findings.EmptyColumns(empty)
+    scarce = (counts > 0) & (counts < FEWEST_CELLS) & (4 * counts < len(x))
+    if training.limits:  # there the gaps tell something too
+        scarce &= training.limits.side.to(x.device) == 0
+    if columns := positions(scarce):
+        yield findings.ScarceColumns(dict(zip(columns, counts[columns].tolist(), strict=True)))
+    codes = find_codes(x, positions(~training.encoding.numbers))
+    outliers = [] if training.x is x else positions((training.x.isnan() ^ gaps).any(0))
+    if outliers := [column for column in outliers if column not in codes]:
+        yield findings.Outliers(outliers)
+    if codes:
+        yield findings.Codes(codes)
 
 
-def censoring(training: Training) -> list[Finding]:
+def _censoring(training: Training) -> Iterator[Finding]:
     """Whether the gaps look like values beyond a limit."""
     encoding = training.encoding
     numeric = encoding.numbers & (encoding.scale[encoding.first] > 0)
-    side = looks_censored(training.trial.truth[:, numeric]) if not training.known.all() else 0
-    return [findings.LooksCensored("below" if side > 0 else "above")] if side else []
+    if not training.known.all() and (side := looks_censored(training.sample.truth[:, numeric])):
+        yield findings.LooksCensored("below" if side > 0 else "above")
 
 
-def empty_rows(x: Tensor) -> list[Finding]:
-    count = len(x) - int(any_in_row(~x.isnan()).sum())
-    return [findings.EmptyRows(count)] if count else []
+def _unpredictable(stage: Stage, validation: Validation, training: Training) -> Iterator[Finding]:
+    """The columns with gaps where the hidden cells' fills were not clearly better than the mean."""
+    assert stage.blend is not None
+    encoding, holdout = training.encoding, validation.holdout
 
+    def errors(z: Tensor) -> Tensor:
+        squares = (z - holdout.truth).square() * holdout.hidden
+        return totals_by(encoding.source, squares.T, len(encoding.first)).T
 
-def never_together(training: Training) -> Tensor | None:
-    """True for pairs of features that hardly any row has both of, though many have each."""
-    known, counts = training.known, training.known.sum(0).double()
-    if known.shape[1] > WIDEST or 2 * counts.min() > len(known) + HANDFUL:
-        return None
-    together = sum(part.T.double() @ part.double() for part in known.split(2**14))
-    expected = counts.outer(counts) / len(known)
-    apart = (together < HANDFUL / 2) & (expected > HANDFUL + 5 * together)
-    return apart if apart.any() else None
-
-
-def unpredictable(z: Tensor, trial: Trial, training: Training) -> list[Finding]:
-    """The columns with gaps where the trial's fills z were not clearly better than the mean."""
-    encoding = training.encoding
-
-    def by_column(features: Tensor) -> Tensor:
-        return features.new_zeros(len(z), len(encoding.first)).index_add_(
-            1, encoding.source, features * trial.hidden
-        )
-
-    plain, hidden = (
-        by_column((training.mean - trial.truth).square()),
-        trial.hidden[:, encoding.first],
-    )
-    gains, counts = plain - by_column((z - trial.truth).square()), hidden.sum(0)
+    plain, counts = errors(stage.marginals.mean), holdout.hidden[:, encoding.first].sum(0)
+    gains = plain - errors(stage.blend.mean(validation.found))
     gain, gaps = gains.sum(0), training.x.isnan().sum(0)
-    doubt = (gains.square().sum(0) - gain.square() / counts.clamp_min(1)).clamp_min(0).sqrt()
-    least = (2.5 * trial.copies**0.5 * doubt).clamp(0.02 * plain.sum(0), 0.25 * plain.sum(0))
-    futile = (gain < least) & (counts >= FEWEST_CELLS)
-    columns = positions(futile & (gaps > 0))
-    return [findings.Unpredictable(columns, int(gaps[columns].sum()))] if columns else []
+    std = (gains.square().sum(0) - gain.square() / counts.clamp_min(1)).clamp_min(0).sqrt()
+    least = (2.5 * holdout.copies**0.5 * std).clamp(0.02 * plain.sum(0), 0.25 * plain.sum(0))
+    if columns := positions((gain < least) & (counts >= FEWEST_CELLS) & (gaps > 0)):
+        yield findings.Unpredictable(columns, int(gaps[columns].sum()))

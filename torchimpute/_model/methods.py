@@ -1,28 +1,36 @@
-"""A method is a list of estimators, and a choice of donors for them."""
+"""A method says what one stage is made of."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-from .._core.estimators import local_ridge
-from .._core.estimators.column_mean import ColumnMean
-from .._core.estimators.contract import Estimator, GlobalEstimator
-from .._core.estimators.gaussian import Gaussian
-from .._core.estimators.published import LeastSquares, NeighborMean, Tikhonov
-from .._core.estimators.wide.estimator import ColumnNeighbors
+from .._core.batch import Limits
+from .._core.estimator import Estimator
+from .._core.training import Training
+from .._estimators.censored.encoding import for_censored
+from .._estimators.censored.estimator import Censored
+from .._estimators.neighbors.estimator import Neighbors
+from .._estimators.neighbors.fitting import GUESSERS
+from .._estimators.temporal.estimator import AlongTime
+from .._estimators.units import UnitLevels
+from .._options import Options
+from .encoding import with_logs, with_scores
 
 
 class Method(NamedTuple):
-    estimators: list[type[Estimator]]
-    n_neighbors: int
-    # As published, the donors are the complete rows, no cell is wild and fills have no bounds.
-    published: bool = True
+    estimators: list[type[Estimator]]  # those that apply are fitted, in this order
+    encoding: list[Callable[[Training], Training]]  # what it changes in the plain one
+    published: bool = False  # then no cell is an outlier, and fills have no bounds by default
+    blended: bool = True  # or else its one estimator answers alone
 
 
-# The first of these that applies makes the donors' first guesses.
-GUESSERS: list[type[GlobalEstimator]] = [ColumnNeighbors, Gaussian, ColumnMean]
+DEFAULT = Method([*GUESSERS, Neighbors, AlongTime, UnitLevels], [with_logs, with_scores])
+PUBLISHED = Method([Neighbors, AlongTime, UnitLevels], [with_scores], published=True)
+CENSORED = Method([Censored], [for_censored], blended=False)
 
-METHODS = {
-    "auto": Method([local_ridge.LocalRidge, *GUESSERS], local_ridge.NEIGHBORS, published=False),
-    "rlls": Method([Tikhonov], 20),
-    "lls": Method([LeastSquares], 20),
-    "knn": Method([NeighborMean], 5),
-}
+
+def methods(options: Options, limits: Limits | None) -> list[Method]:
+    """For each stage. The censored columns go first, and the next stage fills any others."""
+    usual = DEFAULT if options.method == "auto" else PUBLISHED
+    if limits is None:
+        return [usual]
+    return [CENSORED] if limits.side.all() else [CENSORED, usual]

@@ -1,69 +1,87 @@
-"""What `fit` learns:  table -> encoding -> estimators -> blend -> calibration -> table."""
+"""What `fit` learns."""
 
 from dataclasses import dataclass
+from typing import Annotated, Self
 
 import torch
+from torch import Tensor
 
-from .._core import parts
+from .._core.batch import Clock
+from .._core.columnwise import moments, positions
 from .._core.donors import Reference
-from .._core.encodings import Encoding
-from .._core.estimators.contract import Estimator, GlobalEstimator
-from .._core.estimators.neighborhood import LocalEstimator
-from .._options import MAX_NEIGHBORS
-from .blend import Blend
-from .calibration import Calibration
-from .censoring import Censoring
-from .contextual import Contextual
-from .validity import Validity
+from .._core.encodings.encoding import Encoding
+from .._core.parts import Form, Part
+from .._core.stage import Stage
 
 
 @dataclass(frozen=True, eq=False)
-class Model(parts.Part):
-    """Everything that filling a row needs. Its tensors are never changed in place."""
+class Summary(Part):
+    """Of the fitted table's columns, for `Imputer.encode`."""
+
+    name = "summary"
+
+    mean: Annotated[Tensor, Form("columns")]
+    deviation: Annotated[Tensor, Form("columns")]
+    categorical: tuple[int, ...]
+    levels: Annotated[tuple[Tensor, ...], Form(None)]  # of each of those, ascending
+
+    def is_consistent(self) -> bool:
+        return len(self.levels) == len(self.categorical)
+
+    @classmethod
+    def of(cls, x: Tensor, encoding: Encoding) -> Self:
+        categorical = tuple(positions(~encoding.numbers))
+        levels = tuple(x[:, j][~x[:, j].isnan()].unique().double() for j in categorical)
+        return cls(*moments(x)[:2], categorical, levels)
+
+
+@dataclass(frozen=True, eq=False)
+class Model(Part):
+    """Stages that each fill some columns. One stage's fills are evidence for the next."""
 
     name = "model"
 
-    encoding: Encoding
-    reference: Reference
-    estimators: tuple[Estimator, ...]
-    blend: Blend
-    calibration: Calibration
-    context: Contextual | None = None  # with `time` or `group`
-    censoring: Censoring | None = None  # with `censored`
-    validity: Validity | None = None  # with `snap`; draws learn it when they need it
+    stages: tuple[Stage, ...]
+    summary: Summary | None  # None in a model that only serves one call of `impute`
+    clock: Clock | None  # with `time` or `group`
+    n_rows: int | None  # of the table that was fitted, if that is known
+
+    def named_sizes(self) -> dict[str, int]:
+        return {"columns": len(self.encoding.first)}
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.stages[-1].encoding
+
+    @property
+    def reference(self) -> Reference | None:
+        return self.stages[-1].reference
 
     @property
     def device(self) -> torch.device:
-        return self.reference.donors.device
+        return self.encoding.scale.device
 
     @property
-    def row_wise(self) -> bool:
-        """Whether the chunks of a `Filler` are all there is to a fill."""
-        return self.context is None and self.censoring is None
+    def reach(self) -> float | None:
+        """In the stamps' unit: rows further than this from a row never change its result."""
+        reaches = [stage.reach for stage in self.stages if stage.reach is not None]
+        return sum(reaches) if reaches else None
 
     @property
-    def local(self) -> LocalEstimator:
-        """The estimator that fits the neighbours."""
-        return next(each for each in self.estimators if isinstance(each, LocalEstimator))
+    def side(self) -> Tensor | None:
+        """For each column: 1 if it is censored below, -1 above, and else 0. None if none is."""
+        return self.stages[0].rules.side
 
-    @property
-    def guesser(self) -> GlobalEstimator:
-        """The first estimator that needs no neighbours."""
-        return next(each for each in self.estimators if isinstance(each, GlobalEstimator))
+    def known_values(self) -> Tensor:
+        """The rows that it holds, or else some values of each column; NaN or inf for none."""
+        support = self.stages[-1].rules.support
+        if self.reference:
+            return self.reference.values
+        return support.quantiles.T if support else self.encoding.bounds
 
-    def check(self) -> None:
-        """Raise ValueError unless `fit` could have made a model like this one."""
-        sizes = {"estimates": sum(estimator.n_estimates for estimator in self.estimators)}
-        parts.check(self.replace(censoring=None), sizes)
-        if self.censoring:  # which has an encoding, and so features, of its own
-            parts.check(self.censoring, {"columns": sizes["columns"]})
-        if not all(size for name, size in sizes.items() if not name.startswith("categorical")):
-            raise ValueError("it is empty")
-        if sizes["features"] != sizes["columns"] and not sizes["categorical columns"]:
-            raise ValueError("its features do not match its columns")
-        for scores in self.encoding.scored:
-            own = (self.encoding.source == scores.column).nonzero()[:, 0].tolist()
-            if own != list(range(*scores.features.indices(sizes["features"]))) or not own:
-                raise ValueError("its scores do not match their column")
-        if self.reference.n_neighbors not in range(1, MAX_NEIGHBORS + 1):
-            raise ValueError(f"it has {self.reference.n_neighbors} neighbours")
+    def snapping(self, snap: bool) -> Self:
+        """With or without `snap`. What it needs follows from the rows, so a model can gain it."""
+        *earlier, last = self.stages
+        rules = last.rules_for_draws if snap else last.rules
+        rules = rules.replace(snap=snap and rules.support is not None)
+        return self.replace(stages=(*earlier, last.replace(rules=rules)))

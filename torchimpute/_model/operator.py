@@ -19,7 +19,7 @@ from .._tables.frames import Frame
 from . import gradients, saving
 from .fitted import Fitted
 
-UNCAPTURABLE = (torch.Tag.cudagraph_unsafe,)  # they read counts back from the card
+UNCAPTURABLE = (torch.Tag.cudagraph_unsafe,)  # they read counts back from the GPU
 
 
 class Operands(NamedTuple):
@@ -34,8 +34,6 @@ class Operands(NamedTuple):
         header = {"format": saving.FORMAT, "model": layout, "tensors": list(tensors)}
         header["serial"] = uuid.uuid4().hex
         options = {name: getattr(fitted.options, name) for name in RUNTIME}
-        if fitted.options.bounds != "auto":  # the model has them; a draw must know that they bind
-            options["bounds"] = None
         if fitted.options.in_context:  # only an array's keys, which are positions, reach it
             keys = {"time": fitted.read.time or fitted.options.time, "group": fitted.read.group}
             options |= {"time": True} if fitted.columns else keys
@@ -51,8 +49,8 @@ def forward(
 ) -> Tensor:
     """The table's rows with their gaps filled or, by a `seed`, drawn."""
     if not (torch.compiler.is_compiling() and isinstance(table, Table)):
-        return gradients.complete(table.asked._replace(own=own), fitted, seed)
-    x = table.x.reshape(*table.leading, -1) if fitted.model.context else table.x
+        return fitted.complete(table.asked._replace(own=own), seed)
+    x = table.x.reshape(*table.leading, -1) if fitted.model.clock else table.x
     if own is None and seed is None:
         return _fill(x, *operands).reshape(table.x.shape)
     return _complete(x, *operands, own, seed).reshape(table.x.shape)
@@ -76,18 +74,19 @@ def _pull_back(
 ) -> Tensor:
     fitted = _fitted(reference, options)
     autograd = torch.DispatchKey.AutogradFunctionality  # switched off inside an operator
-    with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.no_grad():
-        if fitted.model.row_wise:
-            return gradients.pull_back(gradient, x, fitted.filler(x), own)
-        with torch.enable_grad():
-            x = x.detach().requires_grad_()
-            return torch.autograd.grad(_run(x, fitted, own, None), x, gradient)[0].contiguous()
+    with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
+        x = x.detach().requires_grad_()
+        table = fitted.read(x)
+        batch = table.asked._replace(own=own)
+        # Only the gradient is wanted, so any result of the right shape spares the forward pass.
+        filled = gradients.complete(batch, fitted.runners(batch), batch.x.detach())
+        return torch.autograd.grad(table.filled(filled), x, gradient)[0].contiguous()
 
 
 def _run(x: Tensor, fitted: Fitted, own: Tensor | None, seed: Tensor | None) -> Tensor:
     """In context x is (..., columns), since its shape tells which rows are one series."""
     table = fitted.read(x)
-    return table.filled(gradients.complete(table.asked._replace(own=own), fitted, seed))
+    return table.filled(fitted.complete(table.asked._replace(own=own), seed))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -120,7 +119,7 @@ def _fitted(tensors: list[Tensor], text: str) -> Fitted:
     key = header["serial"], text, tensors[1].device
     if (fitted := _prepared.get(key)) is None:
         named = dict(zip(header["tensors"], tensors[1:], strict=True))
-        model = saving.assemble(header, named, "the program")
+        model = saving.assemble(header | {"options": json.loads(text)}, named, "the program")
         fitted = _prepared[key] = Fitted(model, None, Options(**json.loads(text)))
         weakref.finalize(tensors[0], _prepared.pop, key, None)
     return fitted

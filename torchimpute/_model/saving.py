@@ -9,7 +9,7 @@ import dataclasses
 import json
 import os
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -17,22 +17,23 @@ from torch import Tensor
 
 from .._atomic import OWNER_ONLY, replacing
 from .._core import parts
+from .._core.donors import Reference
+from .._core.encodings.encoding import Encoding
 from .._options import RUNTIME, Options
 from .._tables.columns import Column, used
-from . import format_1
 from .fitted import Fitted
+from .legacy import format_1, format_2
 from .model import Model
 
-FORMAT = 2
-MIGRATIONS = [format_1.migrate]  # entry n - 1 takes a header and tensors from format n to the next
+FORMAT = 3
 
 
 def pack(fitted: Fitted) -> dict[str, Tensor]:
-    layout, tensors = parts.flatten(_without_known_cells(fitted.model))
+    layout, tensors = parts.flatten(_with_references(fitted.model, Reference.packed))
     tensors = {key: tensor.contiguous() for key, tensor in tensors.items()}
     options = {k: v for k, v in dataclasses.asdict(fitted.options).items() if k not in RUNTIME}
     header = {"format": FORMAT, "options": options, "columns": fitted.columns, "model": layout}
-    header["tensors"], header["file_flags"] = list(tensors), fitted.file_flags
+    header |= {"file_flags": fitted.file_flags, "tensors": list(tensors)}
     return {"header": as_tensor(header | {"checksum": _checksum(header, tensors)}), **tensors}
 
 
@@ -49,12 +50,9 @@ def unpack(state: Any, machine: Options, source: str) -> Fitted:
         tensors = {key: state[key].detach().contiguous().clone() for key in keys}
         if header.pop("checksum") != _checksum(header, tensors):
             raise ValueError("its contents do not match their checksum")
-        model = _with_known_cells(assemble(header, tensors, source))
-        model.check()
+        model = assemble(header, tensors, source)
         options = Options(**header["options"], **{key: getattr(machine, key) for key in RUNTIME})
-        fitted = Fitted(model, _columns(header["columns"], model), options)
-        fitted.file_flags = header.get("file_flags", {})
-        return fitted
+        return Fitted(model, _columns(header["columns"], model), options, header.get("file_flags"))
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(
@@ -64,11 +62,20 @@ def unpack(state: Any, machine: Options, source: str) -> Fitted:
 
 
 def assemble(header: dict[str, Any], tensors: dict[str, Tensor], source: str) -> Model:
-    """The model that a header describes, brought up to the present format."""
+    """The model that a header describes, brought up to the present format and checked."""
     _refuse_newer(header["format"], source)
-    for migrate in MIGRATIONS[header["format"] - 1 :]:
-        header, tensors = migrate(header, tensors)
-    return parts.assemble(header["model"], tensors)
+    if header["format"] == 1:
+        model = format_2.migrate(
+            format_1.as_format_2(tensors, header["options"]), header["options"]
+        )
+    elif header["format"] == 2:
+        model = format_2.migrate(format_2.read(header["model"], tensors), header["options"])
+    else:
+        model = parts.assemble(header["model"], tensors)
+        parts.check(model.encoding)  # before it indexes anything on a GPU
+        model = _with_references(model, Reference.unpacked)
+    parts.check(model)
+    return model
 
 
 def unpickle(state: Any, options: Options) -> Fitted:
@@ -87,7 +94,8 @@ def of_format_1(tensors: list[Tensor], options: Options) -> Model:
 
 def own_keys(keys: Collection[str]) -> list[str]:
     """Those of a state_dict's keys that `pack` could have written, in any format."""
-    roots = {"header", *format_1.TENSORS, *(field.name for field in dataclasses.fields(Model))}
+    present = (field.name for field in dataclasses.fields(Model))
+    roots = {"header", *format_1.TENSORS, *format_2.ROOTS, *present}
     return [key for key in keys if key.partition(".")[0] in roots]
 
 
@@ -108,10 +116,7 @@ def load(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Fitted:
             state = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # the unpickler raises whatever the bytes lead it to
             raise _unreadable(os.fspath(path)) from error
-    fitted = unpack(state, machine, os.fspath(path))
-    loaded = Fitted(fitted.model, fitted.columns, dataclasses.replace(fitted.options, **overrides))
-    loaded.file_flags = fitted.file_flags
-    return loaded
+    return unpack(state, machine, os.fspath(path)).replace(**overrides)
 
 
 def as_tensor(header: dict[str, Any]) -> Tensor:
@@ -122,25 +127,15 @@ def from_tensor(header: Tensor) -> Any:
     return json.loads(header.cpu().numpy().tobytes())
 
 
-def _without_known_cells(model: Model) -> Model:
-    reference = model.reference
-    if reference.values is None:
-        return model
-    guesses = reference.donors[~model.encoding.observed(reference.values)]
-    return model.replace(reference=reference.replace(donors=guesses, known=None))
-
-
-def _with_known_cells(model: Model) -> Model:
-    reference = model.reference
-    if reference.values is None:
-        return model
-    parts.check(model.encoding, {})  # before it indexes anything on a card
-    donors, known = model.encoding.encode(reference.values)
-    if reference.donors.shape != ((~known).sum(),):
-        raise ValueError("its guesses do not match its gaps")
-    donors[~known] = reference.donors
-    whole = reference.replace(donors=donors, known=None if known.all() else known)
-    return model.replace(reference=whole)
+def _with_references(model: Model, change: Callable[[Reference, Encoding], Reference]) -> Model:
+    """The model with the rows of each estimator that holds some changed."""
+    stages = list(model.stages)
+    for i, stage in enumerate(stages):
+        for estimator in stage.estimators:
+            if reference := getattr(estimator, "reference", None):
+                changed = estimator.replace(reference=change(reference, stage.encoding))
+                stages[i] = stages[i].swapping(changed)
+    return model.replace(stages=tuple(stages))
 
 
 def _refuse_newer(number: int, source: str) -> None:

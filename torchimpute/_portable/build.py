@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, fx
 
 from .._core.backend import Backend
-from .._model.fill import Filler
+from .._core.batch import Batch
+from .._core.runner import Runner
 from .._model.fitted import Fitted
 from .._tables.arrays import blank_markers
 from . import wide
@@ -15,7 +16,7 @@ from .lowering import EveryFeature
 from .search import BlockSearch
 from .support import refuse_the_unknown
 
-TWINS = Backend("portable", {"search": BlockSearch, "local_ridge": wide.predict})
+KERNELS = Backend("portable", {"search": BlockSearch, "local_ridge": wide.predict})
 LARGEST = [torch.finfo(dtype).max for dtype in (torch.float16, torch.bfloat16, torch.float32)]
 
 
@@ -26,11 +27,17 @@ def portable(fitted: Fitted) -> fx.GraphModule:
     """A module that gives the model's fills for a tensor, (..., columns)."""
     refuse_the_unknown(fitted)
     model, width = fitted.model.to(torch.device("cpu")), fitted.width
-    filler = Filler.prepare(model, fitted.options, TWINS)
+    (stage,) = model.stages
+    runner, n_gaps = (
+        Runner(stage, fitted.options, KERNELS),
+        EveryFeature(len(model.encoding.source)),
+    )
+    for estimator in stage.estimators:
+        estimator.warm_up(KERNELS)
 
     def fill(row: Tensor) -> Tensor:
-        (values,) = filler.fill(row[None], EveryFeature(len(model.encoding.source)), 0)
-        return values[0]
+        chunk = runner.encode(Batch(row[None]), n_gaps, 0, stage.needs_details)
+        return stage.fill(chunk, stage.predict(chunk))[0]
 
     graph = Builder()
     x, limits = graph.x, graph.constant(torch.tensor(LARGEST, dtype=torch.float64))

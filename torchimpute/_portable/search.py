@@ -1,9 +1,9 @@
-"""The twin of `Search` whose steps do not depend on the data."""
+"""A `Search` whose steps do not depend on the data."""
 
 import torch
 from torch import Tensor
 
-from .._core.linalg.ridge import ROUNDING, TINY
+from .._core.constants import ROUNDING, TINY
 from .._core.search.neighbors import gather
 from .._core.search.screen import middle
 

@@ -1,4 +1,4 @@
-"""The twin of `LocalRidge` for many more features than neighbours.
+"""`LocalRidge` for many more features than neighbours.
 
 A graph solves for every feature, so the core's slopes would be features × features for each row.
 Here the same products come in another order, and nothing is larger than neighbours × features.
@@ -7,22 +7,23 @@ Here the same products come in another order, and nothing is larger than neighbo
 import torch
 from torch import Tensor
 
-from .._core.estimators.contract import Prediction, Rows
-from .._core.estimators.local_ridge import LocalRidge
-from .._core.estimators.neighborhood import Neighborhood, Regression
-from .._core.linalg.resolvent import inverse
-from .._core.linalg.ridge import TINY, Problem, ridge
+from .._core.constants import TINY
+from .._core.estimator import Prediction
+from .._core.linalg.cholesky import inverse
+from .._core.linalg.ridge import Problem, gcv_weights, ridge
+from .._estimators.neighbors.local_ridge import LocalRidge
+from .._estimators.neighbors.neighborhood import Neighborhood, Query, Regression
 
 WIDE = 2  # features for each neighbour
 
 
-def predict(estimator: LocalRidge, rows: Rows) -> Prediction:
+def predict(estimator: LocalRidge, rows: Query) -> Prediction:
     wide = rows.z.shape[1] > WIDE * rows.reference.k
     return (_WithoutSlopes(**vars(estimator)) if wide else estimator).predict(rows)
 
 
 class _WithoutSlopes(LocalRidge):
-    def regress(self, rows: Rows, near: Neighborhood) -> Regression:
+    def regress(self, rows: Query, near: Neighborhood) -> Regression:
         shares = self.weigh(near)
         count = 1 / shares.square().sum(1).clamp_min(1e-6)
         root = (shares * count[:, None] + TINY).sqrt()[:, :-1, None]
@@ -45,8 +46,7 @@ def _solve(problem: Problem) -> tuple[Tensor, Tensor]:
     each = inverses.unbind(1)
     rss = alphas.square() * torch.stack([(own @ right).square().sum(1) for own in each], 1)
     unused = alphas * inverses.diagonal(dim1=2, dim2=3).sum(2, keepdim=True)
-    free = (1 - problem.inflation * (1 + n - unused) / count).clamp_min(1e-3)
-    weights = torch.softmax(-count / 2 * ((rss + TINY) / free.square()).log(), 1)
+    weights = gcv_weights(rss + TINY, problem.inflation * (1 + n - unused), count)
     mixed = torch.zeros_like(right)
     for own, weight in zip(each, weights.split(1, 1), strict=True):
         mixed = mixed + own @ (right * weight)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,25 @@ CPU_CHUNK = 2**25  # for each thread; beyond it, malloc gives pages back and fau
 CUDA_MEMORY = 2**33  # at most; a larger chunk would keep a card no busier
 
 Work = Callable[..., Sequence[Tensor]]
+
+
+class Plan(NamedTuple):
+    """The rows that have gaps, with the most gaps first, so that a chunk needs little padding."""
+
+    rows: Tensor
+    gaps: Tensor  # how many each has; on the host, which reads them once
+
+    @staticmethod
+    def of(gaps: Tensor) -> "Plan":
+        counts, order = gaps.sort(descending=True, stable=True)
+        counts = counts.cpu()
+        total = int((counts > 0).sum())
+        return Plan(order[:total], counts[:total])
+
+    def chunk(self, start: int, row_bytes: Callable[[int], int], memory: int) -> tuple[Tensor, int]:
+        """As many rows from `start` on as fit in `memory`, and the most gaps among them."""
+        n_gaps = int(self.gaps[start])
+        return self.rows[start : start + max(1, memory // row_bytes(n_gaps))], n_gaps
 
 
 def memory_limit(options: Options, device: torch.device) -> int:
@@ -43,21 +63,19 @@ def _warm_heap(memory: int) -> int:
 def run_chunks(
     work: Work,
     tables: Sequence[Tensor],
-    gaps: Tensor,
+    plan: Plan,
     row_bytes: Callable[[int], int],
     options: Options,
     device: torch.device,
+    share: int = 1,
 ) -> Iterator[tuple[Tensor, Sequence[Tensor]]]:
-    """Yield (rows, work(*tables[rows], n_gaps, memory)) for the rows where `gaps` is positive.
+    """Yield (rows, work(*tables[rows], n_gaps, memory)) for the rows of the plan.
 
     `work` runs on `device` and may use `memory` bytes besides `row_bytes(n_gaps)` for each row.
     It is tried again with half of each if it runs out, so it must be safe to repeat. Its
-    results come back on the tables' device. Rows go in order of their gaps, most first, so that a
-    chunk needs little padding. The counts are read once, before the loop.
+    results come back on the tables' device. The work has one part in `share` of the memory limit.
     """
-    counts, order = gaps.sort(descending=True, stable=True)
-    counts = counts.cpu()
-    total, memory = int((counts > 0).sum()), memory_limit(options, device) // 2
+    total, memory = len(plan.rows), memory_limit(options, device) // (2 * share)
     useful = _warm_heap(memory) if device.type == "cpu" else memory
     carrier = transfer.between(tables, device)
     started: deque[tuple[Tensor, transfer.Arrival]] = deque()
@@ -67,18 +85,17 @@ def run_chunks(
     with nullcontext() if bar is None else bar:
         start, most = 0, total
         while start < total:
-            n_gaps = int(counts[start])
-            size = max(1, min(total - start, most, min(memory, useful) // row_bytes(n_gaps)))
-            rows = order[start : start + size]
+            rows, n_gaps = plan.chunk(start, row_bytes, min(memory, useful))
+            rows = rows[: max(1, most)]
             try:
                 arrival = carrier.fetch(work(*carrier.send(tables, rows), n_gaps, memory))
             except torch.OutOfMemoryError:
-                if size == 1 and memory < MIN_MEMORY:
+                if len(rows) == 1 and memory < MIN_MEMORY:
                     raise
-                most, memory = size // 2, max(memory, MIN_MEMORY) // 2
+                most, memory = len(rows) // 2, max(memory, MIN_MEMORY) // 2
                 continue
             started.append((rows, arrival))
-            start += size
+            start += len(rows)
             while len(started) > (carrier.ahead if start < total else 0):
                 rows, arrival = started.popleft()
                 yield rows, arrival()

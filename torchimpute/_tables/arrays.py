@@ -8,22 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.temporal.clock import Keys
+from .._core.batch import Batch, Keys
 
 WITH_FLOAT64 = ("cpu", "cuda", "meta")  # rows on another kind of device are filled on the CPU
 REMEDIES = {
     "Series": "pass a data frame: to_frame() makes it a column, and to_frame().T a row",
     "LazyFrame": "call collect() on it",
 }
-
-
-class Rows(NamedTuple):
-    """Rows to fill, and what travels beside them."""
-
-    x: Tensor
-    keys: Keys | None = None
-    limits: Tensor | None = None  # of x's shape, for cells such as "<0.3"; NaN for the others
-    own: Tensor | None = None  # (rows,) each one's number in the fitted table, or -1
 
 
 class Table(NamedTuple):
@@ -38,8 +29,8 @@ class Table(NamedTuple):
     home: torch.device | None = None  # the input's, if it may lack float64 and so x is on the CPU
 
     @property
-    def asked(self) -> Rows:
-        return Rows(self.x, self.keys)
+    def asked(self) -> Batch:
+        return Batch(self.x, self.keys)
 
     def with_keys(self, columns: Sequence[int], keys: Keys) -> "Table":
         """The keys' `columns` become 0, since a constant is neither filled nor evidence."""

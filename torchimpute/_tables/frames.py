@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.temporal.clock import Keys
-from .arrays import Rows
+from .._core.batch import Batch, Keys
 from .columns import Column, Label, by_reason, label, listing
 from .contents import Contents
 from .series import fill_series, like, narwhals
@@ -57,8 +56,8 @@ class Frame(NamedTuple):
     limits: Tensor | None = None
 
     @property
-    def asked(self) -> Rows:
-        return Rows(self.x, self.keys, self.limits)
+    def asked(self) -> Batch:
+        return Batch(self.x, self.keys, self.limits)
 
     @property
     def names(self) -> list[Label]:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.batch import Clock, Keys
+from .._core.holdout.duplicates import occurrences
 from .._core.seeded import mix
-from .._core.temporal.clock import Clock, Keys
-from .._core.twins import occurrences
 from .._options import Options
 from . import frames, stamps, time_parts
 from .columns import Label, label

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.categories import follows_order
+from .._core.encodings.categories import follows_order
 from .columns import Column, Label, label
 from .frames import Frame
 from .series import levels_of

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.encodings import MAX_FEATURES
-from .._core.temporal.clock import Clock, Keys
+from .._core.batch import Clock, Keys
+from .._core.encodings.encoding import MAX_FEATURES
 from .._options import Options
 from . import contents, frames, hints, keys, orders, settings, streams
 from .arrays import Table, blank_markers, read_array, refuse_infinity

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.encodings import MAX_CATEGORIES, TooManyCategories
+from .._core.encodings.encoding import MAX_CATEGORIES, TooManyCategories
 from . import contents, dates
 from .cells import NUMERAL, STATUS
 from .columns import (

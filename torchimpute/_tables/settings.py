@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.batch import Limits
 from .._options import Options, by_column, listed, several
 from .columns import Label, locate
 
@@ -17,14 +18,6 @@ class Setting(NamedTuple):
     markers: tuple[Any, ...] = ()  # from `missing_values`
     side: str = ""  # "below" or "above", if it is censored
     limit: float = math.nan  # if that is given
-
-
-class Limits(NamedTuple):
-    """The `censored` option, as the model takes it."""
-
-    side: Tensor  # (used columns,) 1 below, -1 above, 0 where the column is not censored
-    limit: Tensor  # (used columns,) NaN where it is to be estimated
-    cells: Tensor | None  # (rows, used columns) as in "<0.3"; NaN where a cell has none
 
 
 def for_columns(options: Options, names: Sequence[Label]) -> list[Setting]:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.batch import Keys
 from .._core.seeded import mix, some_rows, to_uniform
-from .._core.temporal.clock import Keys
 from . import frames
 from .arrays import read_array, refuse_infinity
 from .batches import tables_in

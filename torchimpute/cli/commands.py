@@ -22,7 +22,7 @@ from .._atomic import naming_failures
 from .._extras import require
 from .._model import saving
 from .._tables.columns import Label
-from ..evaluation import KINDS, run_trial
+from ..evaluation import KINDS, run_holdout
 from . import folders, learning, output, summary
 from .filling import BatchFiller, Tally
 from .formats import format_of, open_source, suffix_of
@@ -173,7 +173,7 @@ def _evaluate(source: Source, flags: Namespace) -> Report:
         output.protect(flags.plot, flags.input, None if flags.gaps in KINDS else flags.gaps)
         output.check_file(flags.plot)
     given = learning.training_data(source, flags)
-    found, noticed = run_trial(
+    found, noticed = run_holdout(
         given.table, _gaps(source, given.names, flags), flags.hide, flags.seed
     )
     if flags.plot:

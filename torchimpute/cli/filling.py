@@ -12,10 +12,9 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from .._core.temporal.clock import Keys
+from .._core.batch import Batch, Keys
 from .._model.fitted import Fitted
 from .._tables import frames
-from .._tables.arrays import Rows
 from .._tables.columns import Column
 from .windows import Windows
 
@@ -90,7 +89,7 @@ class BatchFiller:
         added += [np.full(len(table), self._draw)]
         return BatchFills(changes, dict(zip(self.added, added, strict=False)))
 
-    def _solve(self, rows: Rows, start: int) -> tuple[Tensor, ...]:
+    def _solve(self, rows: Batch, start: int) -> tuple[Tensor, ...]:
         """The values, deviations and fallbacks of rows that begin at the file's row `start`."""
         if not self._draw:
             found = self.fitted.explain(rows)
@@ -106,15 +105,17 @@ class BatchFiller:
     @cached_property
     def places(self) -> dict[str, int]:
         """For each column, the decimal places that the reference's values and the bounds need."""
-        encoding, reference = self.fitted.model.encoding, self.fitted.model.reference
-        values = encoding.decode(reference.donors)
-        if reference.known is not None:
-            values = values.where(reference.known[:, encoding.first], torch.nan)
+        model, first = self.fitted.model, self.fitted.model.stages[0].encoding
+        values = model.known_values()
         if isinstance(self.fitted.options.bounds, tuple):
-            values = torch.cat([values, encoding.bounds])
-        if censoring := self.fitted.model.censoring:  # the donors hold its fills, of any length
-            least = values.abs().where(values.abs() > 0, torch.inf).amin(0).nan_to_num(posinf=1.0)
-            values = (10 ** (least.log10().floor() - 2)).where(censoring.side != 0, values)
+            values = torch.cat([values, model.encoding.bounds])
+        if model.side is not None:  # a censored fill may be smaller than any value
+            low, middle = first.decode(
+                first.scale.new_tensor([[-3], [0]]).expand(2, len(first.scale))
+            )
+            sizes = torch.stack([low, middle - low]).abs()
+            least = sizes.where(sizes > 0, torch.inf).amin(0).nan_to_num(posinf=1.0)
+            values = (10 ** (least.log10().floor() - 2)).where(model.side != 0, values)
         return dict(zip(self.names, map(places, values.T.cpu().numpy()), strict=True))
 
 

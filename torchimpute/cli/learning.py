@@ -1,6 +1,5 @@
 """From flags and a file to a fitted imputer, and the file's columns that it applies to."""
 
-import dataclasses
 import os
 from argparse import Namespace
 from collections import Counter
@@ -12,12 +11,11 @@ import pyarrow as pa
 import torch
 
 from .. import _notices
-from .._core.encodings import MAX_FEATURES
-from .._core.temporal.clock import Keys
+from .._core.batch import Keys
+from .._core.encodings.encoding import MAX_FEATURES
 from .._model import saving
 from .._model.findings import Finding
 from .._model.fitted import Fitted, learn
-from .._model.validity import Validity
 from .._options import RUNTIME, Options
 from .._runtime.devices import available, fastest
 from .._tables import frames, reading
@@ -52,7 +50,7 @@ class TrainingData(NamedTuple):
     alone: dict[str, str]  # why each other column is left alone
     notes: list[str]
 
-    def describe(self, noticed: list[Finding]) -> list[str]:
+    def describe(self, noticed: Iterable[Finding]) -> list[str]:
         return [_notices.describe(finding, self.table.names, shell=True) for finding in noticed]
 
 
@@ -145,8 +143,7 @@ def new_model(source: Source, flags: Namespace, absent: frozenset[str] = frozens
 
 
 def on_device(fitted: Fitted, device: str) -> Fitted:
-    options = dataclasses.replace(fitted.options, device=device)
-    return Fitted(fitted.model, fitted.columns, options).to(torch.device(device))
+    return fitted.replace(device=device).to(torch.device(device))
 
 
 def model_for(source: Source, flags: Namespace) -> FileModel:
@@ -161,7 +158,9 @@ def model_for(source: Source, flags: Namespace) -> FileModel:
         fitted = saving.load(flags.model, open_options(flags))
         source.follow(fitted.file_flags)
         if flags.options.get("snap", fitted.options.snap) != fitted.options.snap:
-            fitted = _with_snap(fitted, flags.options["snap"])
+            fitted = fitted.replace(
+                fitted.model.snapping(flags.options["snap"]), snap=flags.options["snap"]
+            )
         return _align(fitted, source, flags, "model")
     if not flags.reference:
         return new_model(source, flags)
@@ -190,17 +189,10 @@ def _from_reference(source: Source, flags: Namespace) -> tuple[FileModel, list[s
     return model, model.notes + [f"{reference.label}: {note}" for note in reference.notes]
 
 
-def _with_snap(fitted: Fitted, snap: bool) -> Fitted:
-    """What `snap` needs follows from the reference, so a saved model can gain it."""
-    model, options = fitted.model, dataclasses.replace(fitted.options, snap=snap)
-    validity = Validity.fit(model.encoding, model.reference, options) if snap else None
-    return Fitted(model.replace(validity=validity), fitted.columns, options)
-
-
 def censored_sides(model: FileModel) -> dict[str, str]:
     """Those of the file's columns that the model takes for censored."""
-    censoring = model.fitted.model.censoring
-    sides = censoring.side.tolist() if censoring else ()
+    side = model.fitted.model.side
+    sides = () if side is None else side.tolist()
     pairs = zip(model.columns, sides, strict=False)
     return {str(column.name): "below" if side > 0 else "above" for column, side in pairs if side}
 

@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.temporal.clock import Keys
-from .._core.twins import occurrences
+from .._core.batch import Batch, Keys
+from .._core.holdout.duplicates import occurrences
 from .._model.fitted import Fitted
-from .._tables.arrays import Rows
 
 
 class Spans(NamedTuple):
@@ -34,8 +33,8 @@ class Windows:
         self,
         fitted: Fitted,
         keys: Callable[[], Iterator[Keys]],  # reads the file's times and units from the start
-        tables: Iterator[Rows],
-        solve: Callable[[Rows, int], tuple[Tensor, ...]],  # for rows, and the number of the first
+        tables: Iterator[Batch],
+        solve: Callable[[Batch, int], tuple[Tensor, ...]],  # for rows, and the number of the first
     ) -> None:
         self.fitted, self.keys, self.solve = fitted, keys, solve
         self._results = self._fill(
@@ -52,8 +51,8 @@ class Windows:
         )
         return tuple(taken)
 
-    def _fill(self, batches: Iterator[Rows]) -> Iterator[list[Tensor]]:
-        needs, held = self._needs(), dict[int, Rows]()
+    def _fill(self, batches: Iterator[Batch]) -> Iterator[list[Tensor]]:
+        needs, held = self._needs(), dict[int, Batch]()
         start = read = done = 0
         while start < len(needs):
             end = min(len(needs), start + 1 + 2 * (needs[start, 1] - needs[start, 0]))
@@ -70,8 +69,7 @@ class Windows:
 
     def _needs(self) -> np.ndarray:
         """For each batch, the first and the last batch that its fills depend on; (batches, 2)."""
-        context = self.fitted.model.context
-        assert context is not None
+        reach = self.fitted.model.reach or 0.0
         found = [_spans(number, keys) for number, keys in enumerate(self.keys())]
         needs = np.arange(len(found))[:, None].repeat(2, 1)
         spans = Spans(*map(np.concatenate, zip(*found, strict=True)))
@@ -80,8 +78,8 @@ class Windows:
         for number in range(len(found)):
             own, ends = batch == number, np.full((2, len(counts)), [[np.inf], [-np.inf]])
             ends[:, unit[own]] = (
-                first[own] - context.estimators.reach,
-                last[own] + context.estimators.reach,
+                first[own] - reach,
+                last[own] + reach,
             )
             near = batch[(last >= ends[0, unit]) & (first <= ends[1, unit])]
             needs[number] = near.min(initial=number), near.max(initial=number)
@@ -99,7 +97,7 @@ def _spans(number: int, keys: Keys) -> Spans:
     return Spans(np.full(len(units), number), units, first, last)
 
 
-def _join(batches: list[Rows]) -> Rows:
+def _join(batches: list[Batch]) -> Batch:
     tables, keys, limits = zip(*((own.x, own.keys, own.limits) for own in batches), strict=True)
     unit, named, stamps, clocks = zip(*keys, strict=True)
     stamp = None if stamps[0] is None else torch.cat(stamps)
@@ -110,4 +108,4 @@ def _join(batches: list[Rows]) -> Rows:
     if any(own is not None for own in limits):
         pairs = zip(tables, limits, strict=True)
         cells = torch.cat([x * torch.nan if own is None else own for x, own in pairs])
-    return Rows(torch.cat(tables), Keys(torch.cat(unit), torch.cat(named), stamp, clock), cells)
+    return Batch(torch.cat(tables), Keys(torch.cat(unit), torch.cat(named), stamp, clock), cells)

@@ -1,1 +1,1 @@
-"""Batched solvers for many small problems."""
+"""Batched solvers, and the Gaussian models that several estimators share."""

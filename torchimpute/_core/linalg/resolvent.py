@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-MOST_MATRICES = 2**16 - 1  # in one call: CUDA's batched solvers lay their batch along a grid axis
+from .cholesky import inverse_root
 
 
 class Path(NamedTuple):
@@ -35,15 +35,9 @@ def resolve(gram: Tensor, right: Tensor, alphas: Tensor) -> Path:
     return by_tridiagonal(gram, right, alphas)
 
 
-def inverse(matrices: Tensor) -> Tensor:
-    """The inverses of positive definite matrices. `cholesky_inverse` would wait for the host."""
-    root = _inverse_root(matrices)
-    return root.mT @ root
-
-
 def by_cholesky(gram: Tensor, right: Tensor, alphas: Tensor) -> Path:
     identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
-    root = _inverse_root(gram[:, None] + alphas[..., None, None] * identity)
+    root = inverse_root(gram[:, None] + alphas[..., None, None] * identity)
     half = root @ right[:, None]
     x = root.mT @ half
     return Path(
@@ -94,16 +88,6 @@ def by_tridiagonal(gram: Tensor, right: Tensor, alphas: Tensor) -> Path:
         return mixed.permute(2, 0, 1).contiguous()
 
     return Path(fit, norm, diagonal.sum(0), mix)
-
-
-def _inverse_root(matrices: Tensor) -> Tensor:
-    """L⁻¹, where L Lᵀ is each matrix."""
-    if matrices.shape[:-2].numel() > MOST_MATRICES:
-        parts = matrices.flatten(0, -3).split(MOST_MATRICES)
-        return torch.cat([_inverse_root(part) for part in parts]).view(matrices.shape)
-    identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
-    lower = torch.linalg.cholesky_ex(matrices).L
-    return torch.linalg.solve_triangular(lower, identity, upper=False)
 
 
 def _eliminate(t: Tensor) -> Tensor:

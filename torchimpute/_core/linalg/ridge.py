@@ -1,4 +1,4 @@
-"""Batched least squares: Tikhonov with λ chosen by GCV, and the minimum-norm solution.
+"""Batched ridge regression: at a given penalty, at one chosen by GCV, and at none.
 
 A design A is (rows, neighbors, features) and its targets B are (rows, neighbors, targets).
 Nothing here knows of gaps: a missing feature or neighbour is a column or row of zeros.
@@ -10,14 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .resolvent import inverse, resolve
+from ..constants import ROUNDING, TINY
+from . import cholesky
+from .cholesky import inverse
+from .resolvent import resolve
 
 GCV_GRID = (-8, 1, 37)  # as published: 37 powers of ten from -8 to 1, times the Gram trace
 LEAST_ALPHA = 1e-13  # of the Gram matrix's trace; below it, λ is lost in rounding
 LEAST_RESIDUAL = 1e-13  # of ‖B‖², likewise
-ROUNDING = 1e-20  # a sum of squares in z below this is what rounding left of 0
 TILT = 1e-9  # on each further λ's score, so that where GCV is flat rounding does not choose
-TINY = 1e-100
 
 
 class Problem(NamedTuple):
@@ -36,6 +37,23 @@ class Problem(NamedTuple):
 Solver = Callable[[Problem], tuple[Tensor, Tensor]]
 
 
+def slopes(gram: Tensor, right: Tensor, penalty: Tensor) -> Tensor:
+    """(G + diag(penalty))⁻¹ c, for G (..., n, n), c (..., n, targets) and a penalty (..., n)."""
+    return cholesky.solve(gram + torch.diag_embed(penalty), right)
+
+
+def posterior(gram: Tensor, right: Tensor, penalty: Tensor) -> tuple[Tensor, Tensor]:
+    """Those slopes, and R with RᵀR = (G + diag(penalty))⁻¹, their covariance under unit noise."""
+    root = cholesky.inverse_root(gram + torch.diag_embed(penalty))
+    return root.mT @ (root @ right), root
+
+
+def gcv_weights(rss: Tensor, df: Tensor, count: Tensor, power: float = 0.5) -> Tensor:
+    """Weights ∝ GCV^(-power · count) on the penalties, which lie along dimension 1."""
+    free = (1 - df / count).clamp_min(1e-3)
+    return torch.softmax(-power * count * (rss / free.square()).log(), 1)
+
+
 def solve(problem: Problem) -> tuple[Tensor, Tensor]:
     """The solutions (rows, n, targets) and their λ (rows, targets).
 
@@ -52,8 +70,7 @@ def solve(problem: Problem) -> tuple[Tensor, Tensor]:
         rss = torch.maximum(total - path.fit - alphas * path.norm, LEAST_RESIDUAL * total)
     unused = alphas * path.trace  # df = n - unused
     if soft:
-        free = (1 - inflation * (1 + gram.shape[1] - unused) / count).clamp_min(1e-3)
-        weights = torch.softmax(-count / 2 * ((rss + TINY) / free.square()).log(), 1)
+        weights = gcv_weights(rss + TINY, inflation * (1 + gram.shape[1] - unused), count)
     else:
         turns = torch.arange(len(alphas), dtype=alphas.dtype, device=alphas.device)[:, None]
         score = rss.sum(0) / (count - gram.shape[1] + unused).square() * (1 + TILT * turns)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .resolvent import inverse
+from .cholesky import inverse
 
 RIDGE = 1e-6  # on the diagonal, so that estimates that are copies share their weight
 

@@ -17,7 +17,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..linalg.ridge import ROUNDING
+from ..constants import ROUNDING
 from .screen import middle
 from .selection import INDEX, least_keys, make_keys
 from .shortlist import Shortlister

@@ -11,10 +11,10 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..._core.estimators.contract import Prediction, Rows
-from ..._core.estimators.local_ridge import LocalRidge
-from ..._core.estimators.neighborhood import unpack
+from ..._core.estimator import Prediction
 from ..._core.linalg.ridge import LEAST_RESIDUAL, ROUNDING, TINY
+from ..._estimators.neighbors.local_ridge import LocalRidge
+from ..._estimators.neighbors.neighborhood import Query, unpack
 from . import local
 from .lanes import if_less, larger, like, numbers, smaller, sqrt
 from .launch import array, builder, kernel, step
@@ -74,7 +74,7 @@ class Room(NamedTuple):
     by_both: ndarray  # (inputs, K)
 
 
-def predict(estimator: LocalRidge, rows: Rows) -> Prediction:
+def predict(estimator: LocalRidge, rows: Query) -> Prediction:
     """`local.predict`, which autograd can follow back to `rows.z` once. λ has no gradient."""
     if not local.is_primal(rows):
         return estimator.predict(rows)
@@ -83,7 +83,7 @@ def predict(estimator: LocalRidge, rows: Rows) -> Prediction:
 
 class _Predict(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, z: Tensor, estimator: LocalRidge, rows: Rows) -> Tensor:
+    def forward(ctx: Any, z: Tensor, estimator: LocalRidge, rows: Query) -> Tensor:
         ctx.estimator, ctx.rows = estimator, rows._replace(z=z.detach())
         return local.run(estimator, rows)[0]
 
@@ -93,7 +93,7 @@ class _Predict(torch.autograd.Function):
         return pull_back(ctx.estimator, ctx.rows, gradient), None, None
 
 
-def pull_back(estimator: LocalRidge, rows: Rows, gradient: Tensor) -> Tensor:
+def pull_back(estimator: LocalRidge, rows: Query, gradient: Tensor) -> Tensor:
     """The gradient at `rows.z`, given that at the table which `local.run` makes."""
     out = np.zeros(rows.z.shape)
     run_jobs(lambda job, at: _pull_back(job, out[at]), estimator, rows, array(gradient))
@@ -173,8 +173,8 @@ def _undo_vote(job: Job, near: Near, grad: Gradients, room: Room, t: int) -> Non
         tapers, squares = tapers + taper, squares + taper * residual * residual
     votes, tapers = votes + TINY, if_less(0.0, tapers, tapers, 1.0)
     correction, at_residuals = (
-        residuals / (votes + job.doubt),
-        grad.results[1, t] / (votes + job.doubt),
+        residuals / (votes + job.prior_votes),
+        grad.results[1, t] / (votes + job.prior_votes),
     )
     mean, at_values = values / votes, grad.results[2, t] / votes
     variance, at_squares = squares / tapers, grad.results[3, t] / tapers

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ..._core.backend import Backend
-from ..._core.estimators.contract import Rows
-from ..._core.estimators.local_ridge import LocalRidge
+from ..._estimators.neighbors.local_ridge import LocalRidge
+from ..._estimators.neighbors.neighborhood import Query
 from . import gaussian, gradient, local, residuals, search
 
 KERNELS: dict[str, Any] = {
@@ -29,7 +29,7 @@ def load() -> Backend:
     gaussian.condition(z, observed, z[0], donors, 1, True)
     found = search.Search(donors, None, 4)(z, z, ~observed, 2**20)
     reference: Any = SimpleNamespace(donors=donors, known=None, relevance=None)
-    rows = Rows(z, observed, z, found, 1, 2**20, reference, backend)
+    rows = Query(z, observed, z, found, 1, 2**20, reference, backend)
     estimator = LocalRidge(z[0, :1], True)
     gradient.pull_back(estimator, rows, local.run(estimator, rows)[0])
     residuals.residuals(estimator, rows, z)

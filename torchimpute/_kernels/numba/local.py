@@ -12,11 +12,11 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..._core.estimators.contract import Prediction, Rows
-from ..._core.estimators.local_ridge import LocalRidge
-from ..._core.estimators.neighborhood import unpack
-from ..._core.estimators.published import NeighborMean, Tikhonov
+from ..._core.estimator import Prediction
 from ..._core.linalg.ridge import ROUNDING, TINY
+from ..._estimators.neighbors.local_ridge import LocalRidge
+from ..._estimators.neighbors.neighborhood import Query, unpack
+from ..._estimators.neighbors.published import NeighborMean, Tikhonov
 from .lanes import if_less, larger, like, numbers, prefetch, smaller, sqrt
 from .launch import array, builder, kernel, launch, optional, step
 from .ridge import WIDTH, Lanes, System, dot, exp, new_system, product, solve, zeros
@@ -42,7 +42,7 @@ class Job(NamedTuple):
     inflation: float = 1.0
     margin: float = 1.0
     sharpness: float = 0.0
-    doubt: float = 0.0
+    prior_votes: float = 0.0
 
 
 class Near(NamedTuple):
@@ -67,15 +67,15 @@ class Near(NamedTuple):
     results: ndarray  # (estimates + 2, targets)
 
 
-def predict(estimator: Estimator, rows: Rows) -> Prediction:
+def predict(estimator: Estimator, rows: Query) -> Prediction:
     return unpack(run(estimator, rows)[0])
 
 
-def slopes(estimator: LocalRidge, rows: Rows) -> Tensor:
+def slopes(estimator: LocalRidge, rows: Query) -> Tensor:
     return run(estimator, rows, rows.z.shape[1])[1]
 
 
-def is_primal(rows: Rows) -> bool:
+def is_primal(rows: Query) -> bool:
     """Whether every row has more neighbours, less the edge, than inputs."""
     return rows.neighbors.shape[1] - 1 > rows.z.shape[1]
 
@@ -86,11 +86,11 @@ def _settings(estimator: Estimator) -> tuple[Any, ...]:
         return np.ones(1), KNN if estimator.by_distance else MEAN
     if isinstance(estimator, Tikhonov):
         return array(estimator.alphas), RLLS, estimator.relative
-    constants = estimator.inflation, estimator.margin, estimator.sharpness, estimator.doubt
+    constants = estimator.inflation, estimator.margin, estimator.sharpness, estimator.prior_votes
     return array(estimator.alphas), AUTO, estimator.relative, *map(float, constants)
 
 
-def run(estimator: Estimator, rows: Rows, slopes: int = 0) -> tuple[Tensor, Tensor]:
+def run(estimator: Estimator, rows: Query, slopes: int = 0) -> tuple[Tensor, Tensor]:
     """A `Job`'s table and its slopes."""
     count, width = rows.z.shape
     table = np.zeros((count, estimator.n_estimates + 2, width))
@@ -104,7 +104,7 @@ def run(estimator: Estimator, rows: Rows, slopes: int = 0) -> tuple[Tensor, Tens
 
 
 def run_jobs(
-    task: Callable[[Job, slice], Any], estimator: Estimator, rows: Rows, table: ndarray
+    task: Callable[[Job, slice], Any], estimator: Estimator, rows: Query, table: ndarray
 ) -> list[Any]:
     """The results of `task` on the job of each slice of the rows."""
     (count, width), k, reference = rows.z.shape, rows.neighbors.shape[1], rows.reference
@@ -386,7 +386,7 @@ def _vote(job: Job, near: Near, system: System, targets: int) -> None:
             tapers, squares = tapers + taper, squares + taper * residual * residual
         prediction = level + near.fitted[t, edge]
         near.results[0, t] = prediction
-        near.results[1, t] = prediction + residuals / (votes + TINY + job.doubt)
+        near.results[1, t] = prediction + residuals / (votes + TINY + job.prior_votes)
         near.results[2, t] = values / (votes + TINY)
         near.results[3, t] = squares / if_less(0.0, tapers, tapers, 1.0)
         near.results[4, t] = system.alpha[t]

@@ -5,10 +5,9 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..._core.estimators.contract import Rows
-from ..._core.estimators.local_ridge import LocalRidge, shared_penalty
-from ..._core.estimators.neighborhood import Residuals
 from ..._core.linalg.ridge import LEAST_ALPHA, ROUNDING
+from ..._estimators.neighbors.local_ridge import LocalRidge, shared_penalty
+from ..._estimators.neighbors.neighborhood import Query, Residuals
 from .lanes import larger, numbers
 from .launch import array, kernel, step
 from .local import Job, Near, centre, gather, is_primal, new_near, run_jobs, sizes, weigh
@@ -28,7 +27,7 @@ from .ridge import (
 )
 
 
-def residuals(estimator: LocalRidge, rows: Rows, alpha: Tensor) -> Residuals:
+def residuals(estimator: LocalRidge, rows: Query, alpha: Tensor) -> Residuals:
     if not is_primal(rows):
         return estimator.residuals(rows, alpha)
     out = np.zeros((len(rows.z), rows.n_gaps + 2, rows.neighbors.shape[1]))

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._core.estimators import gaussian
+from ..._core.linalg import gaussian
 from .tiles import entry, launch, list_gaps, own_rows, padded, pick
 
 WIDEST = 64

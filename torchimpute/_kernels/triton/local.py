@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._core.estimators.contract import Prediction, Rows
-from ..._core.estimators.local_ridge import LocalRidge
-from ..._core.estimators.neighborhood import unpack
+from ..._core.estimator import Prediction
 from ..._core.gaps import Gaps
 from ..._core.linalg import ridge
+from ..._estimators.neighbors.local_ridge import LocalRidge
+from ..._estimators.neighbors.neighborhood import Query, unpack
 from . import ridge as solver
 from .tiles import at_least, launch, list_gaps, own_rows, padded
 
@@ -26,7 +26,7 @@ ROUNDING = tl.constexpr(ridge.ROUNDING)
 TINY = tl.constexpr(ridge.TINY)
 
 
-def predict(estimator: LocalRidge, rows: Rows) -> Prediction:
+def predict(estimator: LocalRidge, rows: Query) -> Prediction:
     if not covers(estimator, rows):
         return estimator.predict(rows)
     near, tile = _arguments(estimator, rows)
@@ -39,12 +39,12 @@ def predict(estimator: LocalRidge, rows: Rows) -> Prediction:
     table = rows.z.new_zeros(count, 5, width)
     launch(
         _vote, count, *near, solution.contiguous(), alpha.contiguous(), known, relevance, table,
-        SHARPNESS=estimator.sharpness, DOUBT=estimator.doubt, **tile,
+        SHARPNESS=estimator.sharpness, DOUBT=estimator.prior_votes, **tile,
     )  # fmt: skip
     return unpack(table)
 
 
-def slopes(estimator: LocalRidge, rows: Rows) -> Tensor:
+def slopes(estimator: LocalRidge, rows: Query) -> Tensor:
     if not covers(estimator, rows):
         return estimator.slopes(rows)
     solution, _ = _solve(estimator, rows, *_arguments(estimator, rows))
@@ -52,7 +52,7 @@ def slopes(estimator: LocalRidge, rows: Rows) -> Tensor:
     return Gaps.of(rows.observed, rows.n_gaps).indicators().T @ sizes.mT.flatten(0, 1)
 
 
-def covers(estimator: LocalRidge, rows: Rows) -> bool:
+def covers(estimator: LocalRidge, rows: Query) -> bool:
     """Whether these kernels can do the work.
 
     They always solve (AᵀA + λI) x = AᵀB, which has a row for each feature. With no more neighbours
@@ -69,7 +69,7 @@ def covers(estimator: LocalRidge, rows: Rows) -> bool:
     )
 
 
-def _arguments(estimator: LocalRidge, rows: Rows) -> tuple[list[Any], dict[str, Any]]:
+def _arguments(estimator: LocalRidge, rows: Query) -> tuple[list[Any], dict[str, Any]]:
     """What both kernels need to gather the neighbourhoods: leading arguments, and keywords."""
     (count, width), k = rows.z.shape, rows.neighbors.shape[1] - 1
     # Triton 3.6 cannot compile a float64 product whose operands depend on a narrower load.
@@ -85,7 +85,7 @@ def _arguments(estimator: LocalRidge, rows: Rows) -> tuple[list[Any], dict[str, 
 
 
 def _solve(
-    estimator: LocalRidge, rows: Rows, near: list[Any], tile: dict[str, Any]
+    estimator: LocalRidge, rows: Query, near: list[Any], tile: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
     """The slopes on the weighted features (rows, features, n_gaps), and their λ (rows, n_gaps)."""
     (count, width), n_gaps, penalties = rows.z.shape, rows.n_gaps, len(estimator.alphas)
@@ -97,7 +97,7 @@ def _solve(
         RELATIVE=estimator.relative, PENALTIES=padded(penalties), **tile,
     )  # fmt: skip
     problem = ridge.Problem(gram, right, total, alphas, effective, False, True, estimator.inflation)
-    return rows.backend.twin("solve", ridge.solve)(problem)
+    return rows.backend.kernel("solve", ridge.solve)(problem)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..._core.encodings import MAX_CATEGORIES
+from ..._core.encodings.encoding import MAX_CATEGORIES
 from ..._tables.cells import LIMIT_SIGNS, NUMERAL, STATUS, STATUS_LETTERS, CellParser
 from ..._tables.series import narwhals
 from ..filling import EXACT_DIGITS, places

@@ -1,1 +1,0 @@
-"""Gaps that are values beyond a detection limit."""

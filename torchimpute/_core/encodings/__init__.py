@@ -1,0 +1,1 @@
+"""From columns to the features that estimators work on, and back."""

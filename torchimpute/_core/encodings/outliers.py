@@ -1,0 +1,81 @@
+"""Outliers: cells so far from all the others that they are kept, but are no evidence.
+
+A long tail is no outlier, and neither is a far group of rows that another column sets apart.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..columnwise import extremes, positions
+
+SUSPECT = 30  # central ranges outside the column's central range, from which a cell is suspect
+LEAP = 30  # a tail ends where a value is this many times as far out as the one before it
+COINCIDENCE = 0.05  # the chance, under which a group's standing out in another column is none
+
+
+def unbounded(x: Tensor) -> Tensor:
+    """Limits that every value is inside; (2, columns)."""
+    return x.new_tensor([[-torch.inf], [torch.inf]], dtype=torch.float64).repeat(1, x.shape[1])
+
+
+def find_outlier_bounds(x: Tensor, categorical: Sequence[int]) -> Tensor:
+    """Limits past which a number is an outlier; (2, columns).
+
+    They start from the central 98% of each column. A constant centre is judged by its size. Under
+    ten values, or a centre of zeros, say nothing.
+    """
+    count = (~x.isnan()).sum(0, keepdim=True)
+    trim, deepest = (count // 100).clamp_min(1), min(len(x), max(1, len(x) // 100) + 1)
+    low, high = (
+        sign * (sign * x).nan_to_num(-torch.inf).topk(deepest, 0).values.double()
+        for sign in (-1, 1)
+    )
+    low, high = (end.gather(0, trim.clamp_max(deepest - 1))[0] for end in (low, high))
+    reach = torch.where(high > low, SUSPECT * (high - low), SUSPECT**4 * low.abs())
+    reach = reach.where((count[0] >= 10) & (reach > 0), torch.inf)
+    reach[list(categorical)] = torch.inf
+    bounds = torch.stack([low.nan_to_num() - reach, high.nan_to_num() + reach])
+    least, most = extremes(x)
+    for column in positions(most > bounds[1]):
+        bounds[1, column] = _past_the_tail(x, column, 1, low[column], high[column], reach[column])
+    for column in positions(least < bounds[0]):
+        edges = -high[column], -low[column]
+        bounds[0, column] = -_past_the_tail(x, column, -1, *edges, reach[column])
+    return bounds
+
+
+def mask_outliers(x: Tensor, bounds: Tensor) -> Tensor:
+    """x with gaps in place of its outliers."""
+    low, high = bounds.to(x.dtype)
+    return x.masked_fill((x < low) | (x > high), torch.nan) if bounds.isfinite().any() else x
+
+
+def _past_the_tail(
+    x: Tensor, column: int, sign: int, low: Tensor, high: Tensor, reach: Tensor
+) -> Tensor:
+    """The upper outlier bound of sign · column, moved out past the far values that are real."""
+    values = sign * x[:, column].double()
+    out, repeats = (values[values > high] - low).unique(return_counts=True)
+    before = torch.cat([(high - low)[None], out[:-1]])
+    suspect = out > reach + high - low
+    # A code for "missing" is one value, repeated. A tail is not.
+    breaks = positions(suspect & ((out > LEAP * before) | (repeats > 1) & (out > 3 * before)))
+    for start, end in zip(breaks, [*breaks[1:], len(out)], strict=False):
+        group = (values - low >= out[start]) & (values - low <= out[end - 1])
+        if end - start < 2 or not _stands_out(x, column, group):
+            return torch.maximum(high + reach, low + 2 * before[start])
+    return (low + LEAP * out[-1]).clamp_max(torch.finfo(out.dtype).max)
+
+
+def _stands_out(x: Tensor, column: int, group: Tensor) -> bool:
+    """Whether few other rows lie among the group's values in some other column, as with a flag."""
+    others = torch.cat([x[:, :column], x[:, column + 1 :]], 1)
+    if not others.shape[1]:
+        return False
+    low, high = extremes(others[group])
+    among = ((others >= low) & (others <= high)).sum(0) / (~others.isnan()).sum(0).clamp_min(1)
+    members = (~others[group].isnan()).sum(0)
+    chance = members * among ** (members - 1).clamp_min(0) * others.shape[1]
+    return bool(((chance < COINCIDENCE) & (members >= 2) & (among < 0.05)).any())

@@ -1,1 +1,0 @@
-"""Ways to estimate a gap. `contract.py` says what each of them provides."""

@@ -1,1 +1,0 @@
-"""The estimator for tables with about as many columns as rows, or more."""

@@ -1,0 +1,1 @@
+"""Ways to hide known cells, so that fills can be scored against them."""

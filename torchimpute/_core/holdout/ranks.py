@@ -1,0 +1,50 @@
+"""Each cell's rank in its column, which no unit, offset or order of the rows can change."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..constants import BLOCK_CELLS
+from ..seeded import mix
+
+
+class Ranks(NamedTuple):
+    """Each has the table's shape."""
+
+    centred: Tensor  # the values below a cell less those above it; 0 at a gap
+    ties: Tensor  # the cells in its column that equal it, where a gap equals the other gaps
+    gaps: Tensor
+
+    @staticmethod
+    def of(x: Tensor) -> "Ranks":
+        blocks = [_rank(part) for part in x.T.split(max(1, BLOCK_CELLS // len(x)))]
+        centred, ties = (torch.cat(parts).T.contiguous() for parts in zip(*blocks, strict=True))
+        # Make the ranks independent of the column's sign, by a hash that no sign changes.
+        coins = Ranks(centred.abs(), ties, x.isnan()).keys() & 0xFF
+        upright = (centred * coins.int()[:, None]).sum(0) >= 0
+        return Ranks(centred.where(upright, -centred), ties, x.isnan())
+
+    def of_cells(self, rows: Tensor | slice, columns: Tensor | slice) -> "Ranks":
+        return Ranks(*(part[rows][:, columns] for part in self))
+
+    def codes(self) -> Tensor:
+        """Numbers that are equal exactly where the cells are."""
+        return 2 * self.centred + self.gaps
+
+    def keys(self) -> Tensor:
+        """A hash of each row's content; (rows,)."""
+        columns = torch.arange(self.gaps.shape[1], device=self.gaps.device)
+        return mix((self.codes() * mix(columns, 0)).sum(1), 0)
+
+
+def _rank(columns: Tensor) -> tuple[Tensor, Tensor]:
+    gaps, count = columns.isnan(), columns.shape[1]
+    ordered, order = columns.nan_to_num(torch.inf).contiguous().sort(1)
+    places = torch.arange(count, dtype=torch.int32, device=columns.device)
+    rises = torch.nn.functional.pad(ordered[:, 1:] > ordered[:, :-1], (1, 1), value=True)
+    below = (places * rises[:, :-1]).cummax(1).values
+    beyond = (places * rises[:, 1:].flip(1)).cummax(1).values.flip(1)
+    below, beyond = (torch.empty_like(part).scatter_(1, order, part) for part in (below, beyond))
+    above = beyond - gaps.sum(1, keepdim=True, dtype=torch.int32)
+    return (below - above) * ~gaps, count - below - beyond

@@ -1,0 +1,1 @@
+"""What always holds in a table, which fills and draws keep to."""

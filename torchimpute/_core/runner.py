@@ -1,0 +1,145 @@
+"""Run a stage over a batch of any size, inside the memory limit.
+
+A batch is cut into windows, and each window into chunks. A window holds all the rows that its own
+rows depend on, and the estimators with a reach see it whole. Without those it is one window.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._options import Options
+from .._runtime.chunks import Plan, memory_limit, run_chunks
+from .backend import Backend
+from .batch import Batch
+from .columnwise import any_in_row
+from .estimator import Chunk
+from .stage import Answer, Stage
+from .timeline import windows
+
+Results = Iterator[tuple[Tensor, Sequence[Tensor]]]  # row numbers, and tensors for those rows
+
+
+class Window(NamedTuple):
+    batch: Batch
+    rows: Tensor | None  # where its rows lie in the whole batch; None if they are all there are
+    kept: Tensor | None  # False for the rows that are only there to inform the others
+
+    def place(self, rows: Tensor) -> Tensor:
+        return rows if self.rows is None else self.rows[rows.to(self.rows.device)]
+
+
+class Runner(NamedTuple):
+    stage: Stage
+    options: Options  # only those of the machine are read
+    backend: Backend
+
+    @property
+    def device(self) -> torch.device:
+        return self.stage.encoding.scale.device
+
+    def over(
+        self,
+        work: Callable[[Chunk], Sequence[Tensor]],
+        batch: Batch,
+        detailed: bool = True,
+        more_cells: Callable[[int], int] = lambda n_gaps: 0,
+    ) -> Results:
+        """Run `work` on chunks of the incomplete rows. It may hold `more_cells` for each row."""
+
+        def run(part: Batch, n_gaps: int, memory: int) -> Sequence[Tensor]:
+            return work(self.encode(part, n_gaps, memory, detailed))
+
+        def row_bytes(n_gaps: int) -> int:
+            return self.row_bytes(n_gaps, _n_draws(batch)) + 8 * more_cells(n_gaps)
+
+        home = batch.x.device
+        for window in self.windows(batch):
+            ready = window._replace(batch=self.prepare(window.batch))
+            for rows, results in self.chunks(run, ready, row_bytes):
+                yield window.place(rows).to(home), [result.to(home) for result in results]
+            del ready  # before the next is made
+
+    def windows(self, batch: Batch, cost: int = 1) -> Iterator[Window]:
+        """They are on the stage's device, unless the stage needs no other rows than a gap's own."""
+        if self.stage.reach is None:
+            yield Window(batch, None, None)
+        elif len(batch.x):
+            assert batch.keys is not None
+            width, n_draws = len(self.stage.encoding.source), _n_draws(batch)
+            cells = sum(each.cells(width, n_draws, self.backend) for each in self.stage.contextual)
+            row_bytes = 8 * cost * (cells + 8 * width + 16)
+            size = max(1, memory_limit(self.options, self.device) // 2 // row_bytes)
+            if len(batch.x) <= size:
+                yield Window(batch.to(self.device), None, None)
+                return
+            for rows, kept in windows(batch.keys, self.stage.reach, size):
+                yield Window(batch.take(rows).to(self.device), rows, kept.to(self.device))
+
+    def prepare(self, window: Batch) -> Batch:
+        """With what the estimators that have a reach, and the rules, say of each of its rows."""
+        if self.stage.reach is None:
+            return window
+        memory = memory_limit(self.options, self.device) // 2
+        chunk = self.encode(window, len(self.stage.encoding.source), memory)
+        found, noise = dict(window.prepared) | self.stage.rules.prepare(window), None
+        for estimator in reversed(self.stage.contextual):
+            prediction = estimator.predict(chunk)
+            own = {f"{estimator.name}.{name}": t for name, t in prediction._asdict().items()}
+            if window.draw_seeds is not None and noise is None:
+                noise = estimator.noise(chunk, Answer.of(prediction))
+                own |= {f"noise.{name}": t for name, t in vars(noise).items()} if noise else {}
+            found |= {name: t for name, t in own.items() if isinstance(t, Tensor)}
+        return window._replace(prepared=found)
+
+    def chunks(
+        self,
+        work: Callable[[Batch, int, int], Sequence[Tensor]],
+        window: Window,
+        row_bytes: Callable[[int], int],
+    ) -> Results:
+        """`work(rows, n_gaps, memory)` for the window's incomplete rows, numbered as in it."""
+        batch = window.batch
+        tensors = {name: own.to(batch.x.device) for name, own in batch.tensors().items()}
+
+        def run(*arguments: Tensor) -> Sequence[Tensor]:
+            *parts, n_gaps, memory = arguments
+            part = batch.of_tensors(dict(zip(tensors, parts, strict=True)))
+            return work(part, n_gaps, memory)  # type: ignore[arg-type]
+
+        plan = batch.plan or self.plan(batch.x, window.kept)
+        share = 1 if self.stage.reach is None else 2  # the window has half of the memory
+        return run_chunks(
+            run, list(tensors.values()), plan, row_bytes, self.options, self.device, share
+        )
+
+    def plan(self, x: Tensor, kept: Tensor | None = None) -> Plan:
+        """Count the gaps where x is, a block at a time, so that no row travels for that."""
+        encoding, rules = self.stage.encoding, self.stage.rules
+        if x.device != self.device:
+            encoding, rules = self.stage.on_host
+
+        def count(x: Tensor) -> Tensor:
+            gaps = (~encoding.observed(x)).sum(1, dtype=torch.int32).clamp_min(1)
+            return gaps * any_in_row(rules.to_fill(x))
+
+        block = max(1, (self.options.memory_limit or 2**30) // 64 // len(encoding.source))
+        gaps = torch.cat([count(part) for part in x.detach().split(block)])
+        return Plan.of(gaps if kept is None else gaps * kept)
+
+    def encode(self, batch: Batch, n_gaps: int, memory: int, detailed: bool = True) -> Chunk:
+        encoding = self.stage.encoding
+        z, observed = encoding.encode(batch.x)
+        return Chunk(batch, z, observed, encoding, n_gaps, memory, self.backend, detailed)
+
+    def row_bytes(self, n_gaps: int, n_draws: int = 0) -> int:
+        """An upper bound on the working memory of one row of a chunk, apart from a search."""
+        stage, width = self.stage, len(self.stage.encoding.source)
+        own = sum(each.cells(n_gaps, n_draws, self.backend) for each in stage.row_wise)
+        return 8 * (own + 8 * width * max(4, sum(each.n_estimates for each in stage.estimators)))
+
+
+def _n_draws(batch: Batch) -> int:
+    return 0 if batch.draw_seeds is None else len(batch.draw_seeds)

@@ -1,0 +1,204 @@
+"""One pass of the pipeline:  rows -> encoding -> estimators -> blend -> rules -> rows."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from . import parts
+from .blend import N_STRATA, Blend, Estimates
+from .donors import Reference
+from .encodings.encoding import Encoding
+from .estimator import NO_VALUE, Chunk, Estimator, Prediction
+from .marginals import Marginals
+from .noise import Noise, normal_scores
+from .rules.rules import Rules
+
+
+class Answer(NamedTuple):
+    """The blend of the estimates."""
+
+    z: Tensor  # (rows, features)
+    variance: Tensor | None  # (rows, features) calibrated; None unless the chunk is `detailed`
+    estimates: Estimates
+    weights: Tensor  # (estimates, features), or with strata (rows, estimates, features)
+
+    @staticmethod
+    def of(prediction: Prediction) -> "Answer":
+        """One estimator's first estimate, as it is."""
+        z = prediction.estimates[:, 0]
+        found = Estimates(z[:, None], [prediction], torch.zeros_like(z, dtype=torch.bool), None)
+        return Answer(z, prediction.variance, found, torch.ones_like(z[:1]))
+
+
+@dataclass(frozen=True, eq=False)
+class Stage(parts.Part):
+    """Its tensors are never changed in place."""
+
+    name = "stage"
+
+    encoding: Encoding
+    marginals: Marginals
+    estimators: tuple[Estimator, ...]  # those without a reach come first
+    blend: Blend | None  # None where one estimator answers alone, as it sees fit
+    rules: Rules
+
+    def named_sizes(self) -> dict[str, int]:
+        estimates = sum(each.n_estimates for each in self.estimators)
+        return {"features": len(self.encoding.source), "estimates": estimates}
+
+    def is_consistent(self) -> bool:
+        if self.blend is None:
+            return len(self.estimators) == 1
+        in_order = self.estimators == (*self.row_wise, *self.contextual)
+        strata = N_STRATA if self.contextual else 1
+        return bool(self.row_wise) and in_order and len(self.blend.weights) == strata
+
+    @cached_property
+    def row_wise(self) -> tuple[Estimator, ...]:
+        return tuple(each for each in self.estimators if each.reach is None)
+
+    @cached_property
+    def contextual(self) -> tuple[Estimator, ...]:
+        """The estimators that read other rows of a gap's unit."""
+        return tuple(each for each in self.estimators if each.reach is not None)
+
+    @cached_property
+    def reach(self) -> float | None:
+        """In the stamps' unit: rows further than this from a row never change its result."""
+        reaches = [self.rules.reach, *(each.reach for each in self.estimators)]
+        return max((reach for reach in reaches if reach is not None), default=None)
+
+    @cached_property
+    def reference(self) -> Reference | None:
+        """The rows that the stage holds, if it holds any."""
+        return next((p for p in parts.within(self.estimators) if isinstance(p, Reference)), None)
+
+    @cached_property
+    def rules_for_draws(self) -> Rules:
+        """What only draws keep to is learnt when it is first needed, if the rows are at hand."""
+        if self.rules.support or not self.reference:
+            return self.rules
+        return self.rules.learn(self.encoding, self.reference.values, self.reference.donors)
+
+    @cached_property
+    def encoded_quantiles(self) -> Tensor:
+        """The random donors of draws; (quantiles, features)."""
+        assert self.rules_for_draws.support is not None
+        return self.encoding.encode(self.rules_for_draws.support.quantiles.T)[0]
+
+    @cached_property
+    def on_host(self) -> tuple[Encoding, Rules]:
+        """What it takes to count the gaps of rows that are in the host's memory."""
+        host = torch.device("cpu")
+        return self.encoding.to(host), Rules(self.rules.bounds, self.rules.side).to(host)
+
+    def adding(self, estimator: Estimator) -> Self:
+        ordered = sorted((*self.estimators, estimator), key=lambda each: each.reach is not None)
+        return self.replace(estimators=tuple(ordered))
+
+    def swapping(self, estimator: Estimator) -> Self:
+        """With this estimator in place of the one of its kind."""
+        swapped = (estimator if e.name == estimator.name else e for e in self.estimators)
+        return self.replace(estimators=tuple(swapped))
+
+    def estimate(self, chunk: Chunk) -> Estimates:
+        """Ask each estimator. Those with a reach have answered already, for more rows."""
+        predictions = [each.predict(chunk) for each in self.row_wise]
+        values, unfounded = self.marginals.restrain(chunk, predictions)
+        if not self.contextual:
+            return Estimates(values, predictions, unfounded, None)
+        predictions = [
+            each if each.variance is None
+            else each._replace(variance=each.variance.where(~unfounded, self.marginals.variance))
+            for each in predictions
+        ]  # fmt: skip
+        others, remoteness = self.recall(chunk)
+        values = torch.cat([values, *(each.estimates for each in others)], 1)
+        strata = 2 * remoteness + chunk.evidence.any(1, keepdim=True)
+        return Estimates(values, predictions + others, unfounded & (remoteness == NO_VALUE), strata)
+
+    def recall(self, chunk: Chunk) -> tuple[list[Prediction], Tensor]:
+        """The predictions of the estimators with a reach, and each gap's least remoteness.
+
+        Where one of them has no value of the unit to go on and another has, it defers to that one.
+        """
+        found = [prepared(chunk, each) for each in self.contextual]
+        classes = [
+            torch.zeros_like(chunk.observed, dtype=torch.uint8) if own is None else own
+            for own in (each.remoteness for each in found)
+        ]
+        for i, j in ((i, j) for i in range(len(found)) for j in range(len(found)) if i != j):
+            one, other, defers = (
+                found[i],
+                found[j],
+                (classes[i] == NO_VALUE) & (classes[j] < NO_VALUE),
+            )
+            one = one._replace(
+                estimates=other.estimates[:, :1].where(defers[:, None], one.estimates)
+            )
+            if one.variance is not None and other.variance is not None:
+                one = one._replace(variance=other.variance.where(defers, one.variance))
+            found[i] = one
+        return found, torch.stack(classes).amin(0)
+
+    def predict(self, chunk: Chunk) -> Answer:
+        if self.blend is None:
+            (sole,) = self.estimators
+            return Answer.of(sole.predict(chunk) if sole.reach is None else prepared(chunk, sole))
+        found = self.estimate(chunk)
+        z, weights = self.blend.mean(found), self.blend.weights_at(found)
+        if not chunk.detailed:
+            return Answer(z, None, found, weights)
+        variance, calibration = self.blend.raw_variance(found, z), self.blend.calibration
+        if calibration:
+            neighbors = found.by_neighbors
+            variance = calibration(variance, found.strata, neighbors and neighbors.distance)
+        variance = torch.where(found.unfounded, self.marginals.variance, variance)
+        variance = variance.maximum(calibration.least) if calibration else variance
+        answer = Answer(z, variance, found, weights)
+        return answer if chunk.batch.draw_seeds is not None else self._choose_levels(answer)
+
+    def noise(self, chunk: Chunk, answer: Answer) -> Noise:
+        """The last estimator's that has any, or else independent normal noise."""
+        if (scores := chunk.batch.prepared.get("noise.scores")) is not None:
+            return Noise(scores, chunk.batch.prepared.get("noise.numbers"))
+        offers = (each.noise(chunk, answer) for each in reversed(self.row_wise))
+        return next(filter(None, offers), None) or Noise(
+            normal_scores(chunk.batch, chunk.z.shape[1])
+        )
+
+    def fill(self, chunk: Chunk, answer: Answer) -> Tensor:
+        """The chunk's rows in the user's units, with their gaps filled."""
+        filled = self.encoding.fill_in(chunk.batch.x, answer.z, answer.variance)
+        return self.rules.apply(chunk.batch, self.encoding, filled)
+
+    @property
+    def needs_details(self) -> bool:
+        """Whether a fill depends on its variance, as the mean of a log does."""
+        return bool(self.encoding.log or self.encoding.scored)
+
+    def _choose_levels(self, answer: Answer) -> Answer:
+        """For a column of many levels: the likeliest one's scores, and its indicator's variance."""
+        neighbors = answer.estimates.by_neighbors
+        if not (neighbors and neighbors.levels) or answer.variance is None:
+            return answer
+        z, variance = answer.z.clone(), answer.variance.clone()
+        raw = answer.z.detach() * self.encoding.scale
+        for scores, candidates in zip(self.encoding.scored, neighbors.levels, strict=True):
+            candidates = candidates.with_nearest(scores, raw) if self.contextual else candidates
+            place, chance = candidates.likeliest(scores, raw)
+            scale = self.encoding.scale[scores.features]
+            z[:, scores.features] = scores.table[place, 1:] / scale
+            variance[:, scores.features] = chance * (1 - chance) / scale.square()
+        return answer._replace(z=z, variance=variance)
+
+
+def prepared(chunk: Chunk, estimator: Estimator) -> Prediction:
+    """The chunk's rows of what an estimator with a reach has predicted."""
+    own = chunk.batch.prepared
+    estimates, *rest = (own.get(f"{estimator.name}.{field}") for field in Prediction._fields[:4])
+    assert estimates is not None
+    return Prediction(estimates, rest[0], rest[1], rest[2])

@@ -1,0 +1,1 @@
+"""Estimates of values that lie beyond a detection limit."""

@@ -1,0 +1,1 @@
+"""Estimates from the nearest rows of the reference."""

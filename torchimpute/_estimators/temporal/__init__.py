@@ -1,0 +1,1 @@
+"""Estimates from the steps before and after a gap."""

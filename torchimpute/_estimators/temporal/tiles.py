@@ -1,0 +1,61 @@
+"""Cut long units into tiles at fixed stamps, each with a margin on both sides.
+
+A fill then depends on nothing beyond its tile and margins, wherever a file is cut into chunks, and
+memory does not grow with the length of a series.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..._core.parts import Part
+from ..._core.timeline import Timeline, changes, ends, sort_by
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling(Part):
+    name = "tiling"
+
+    origin: float  # the stamp at which a tile starts
+    length: int  # steps
+    margin: int  # steps
+    hole: int  # steps; a longer time without rows is shortened to this
+
+    def is_consistent(self) -> bool:
+        return self.length >= 2 * self.margin >= 0 and self.length > 0 and self.hole > 0
+
+    def places(self, step: Tensor) -> Tensor:
+        """Where these steps lie once the long holes between them are shortened."""
+        return step.diff(prepend=step[:1]).clamp_max(self.hole).cumsum(0)
+
+    def batches(
+        self, line: Timeline, usual: float, causal: bool, most: int
+    ) -> Iterator[tuple[Tensor, Tensor, Timeline]]:
+        """Whole tiles, of about `most` steps in all.
+
+        Yields their points, True for those outside the margins, and a timeline with each tile as a
+        unit. With `causal` there is no margin ahead.
+        """
+        where = ((line.stamp - self.origin) / (usual * self.length)).nan_to_num()
+        tile, share = where.floor(), self.margin / self.length
+        index = torch.arange(len(tile), device=tile.device)
+        early, late = (where - tile < share) & (not causal), where - tile > 1 - share
+        points = torch.cat([index, index[early], index[late]])
+        tiles = torch.cat([tile, tile[early] - 1, tile[late] + 1])
+        order = sort_by(line.first[points], tiles, points)
+        points, tiles, home = points[order], tiles[order], order < len(index)
+        opens = changes(line.first[points]) | changes(tiles)
+
+        first, last = ends(opens)
+        homes = home.cumsum(0)
+        needed = homes[last] - homes[first] + home[first] > 0  # not a tile of margins alone
+        points, home, opens = points[needed], home[needed], opens[needed]
+        step = line.step[points]
+        step = step.diff(prepend=step[:1]).where(~opens, 1).cumsum(0)
+        batch = self.places(step)[ends(opens)[0]] // most
+        counts = batch.unique_consecutive(return_counts=True)[1].tolist()
+        for part in zip(*(t.split(counts) for t in (points, home, opens, step)), strict=True):
+            points, home, opens, step = part
+            yield points, home, Timeline(points[:0], *ends(opens), line.stamp[points], step)

@@ -1,0 +1,94 @@
+"""The last steps of a stage's fit: the range of its fills, and the rules that they keep to."""
+
+import torch
+from torch import Tensor
+
+from .._core.columnwise import extremes, quantiles
+from .._core.constants import ROUNDING
+from .._core.encodings.outliers import unbounded
+from .._core.rules.constants import UnitConstants
+from .._core.rules.max_gap import MaxGap
+from .._core.rules.rules import Rules
+from .._core.runner import Runner
+from .._core.stage import Stage
+from .._core.training import Training
+from .._core.validation import Validation, first_guesses
+from .methods import Method
+
+EXACT = 0.15  # in deviations: the error under which other columns determine a column
+GOOD = 0.3  # likewise: the error that will do at the end of a long tail
+PILE = 2  # more values than this at an end of a column mark a natural limit
+LONG_TAIL = 10.0  # in mean absolute deviations
+
+
+def with_final_bounds(
+    stage: Stage, validation: Validation | None, training: Training, method: Method
+) -> Stage:
+    """Under bounds="auto", fills may leave the observed range where there is reason to."""
+    if training.options.bounds != "auto" or validation is None:
+        return stage
+    if not method.published:
+        stage = _widened(stage, validation, training)
+    if not stage.contextual:
+        return stage
+    # A trend may carry a fill past the observed range, but not across zero.
+    (low, high), (lowest, highest) = extremes(training.x), unbounded(training.x)
+    bounds = torch.stack([lowest.masked_fill(low >= 0, 0.0), highest.masked_fill(high <= 0, 0.0)])
+    return stage.replace(encoding=stage.encoding.replace(bounds=bounds))
+
+
+def with_rules(stage: Stage, training: Training, method: Method) -> Stage:
+    x, keys, options = training.x, training.batch.keys, training.options
+    rules = Rules(unbounded(x) if options.bounds == "auto" else stage.encoding.bounds)
+    if not method.blended:
+        assert training.limits is not None
+        return stage.replace(rules=rules.replace(side=training.limits.side.to(x.device)))
+    if keys is not None:
+        rules = rules.replace(
+            constants=UnitConstants.fit(x, keys, stage.reach or 0.0, options.causal),
+            max_gap=None if options.max_gap is None else MaxGap.of(options, keys),
+        )
+    if stage.reference is None and (training.lasting or options.snap):  # the rows will be gone
+        guessed = first_guesses(Runner(stage, options, training.backend), x, training.z)
+        rules = rules.learn(stage.encoding, x.double(), guessed)
+    stage = stage.replace(rules=rules)
+    return stage.replace(rules=stage.rules_for_draws.replace(snap=True)) if options.snap else stage
+
+
+def _widened(stage: Stage, validation: Validation, training: Training) -> Stage:
+    """With bounds that also cover the table's own gaps, in columns that the others determine.
+
+    In a spectrum, the brightest sample may lack a channel. Its value is then known almost
+    exactly, and clipping it to the observed range would be by far the table's largest error.
+    The same goes for the end of a long tail, which is no natural limit.
+    """
+    holdout, z, known, encoding = validation.holdout, training.z, training.known, stage.encoding
+    (mean, variance), ends = training.moments, stage.marginals.ends
+    error = (holdout.squared_error(validation.found.values[:, 0]) / variance).sqrt()
+    error = error.where(~error.isnan(), _median(error))  # a wide table hides nothing in some
+    if holdout.hidden.sum() < 100 or not (error < GOOD).any():
+        return stage
+    spread = ((z - mean).abs() * known).sum(0) / known.sum(0)
+    long_tails = (ends - mean).abs() > LONG_TAIL * spread
+    observed = extremes(z.where(known, torch.nan))
+    piled = torch.stack([((z == end) & known).sum(0) > holdout.copies * PILE for end in observed])
+    exact = (error < torch.where(long_tails, GOOD, EXACT)) & ~piled
+    if not exact.any():
+        return stage
+    free = stage.replace(
+        marginals=stage.marginals.replace(ends=encoding.ends(unbounded(training.x)))
+    )
+    guesses = extremes(
+        first_guesses(Runner(free, training.options, training.backend), training.x, z)
+    )
+    beyond = (guesses - observed).abs() > 2 * error * variance.sqrt() + ROUNDING**0.5
+    widened = (exact & beyond)[:, encoding.first] & encoding.numbers
+    if encoding.log:  # whose floor may lie under zero
+        widened[0, encoding.log.columns] = False
+    bounds = encoding.decode(guesses).where(widened, encoding.bounds)
+    marginals = stage.marginals.replace(ends=encoding.ends(bounds))
+    return stage.replace(encoding=encoding.replace(bounds=bounds), marginals=marginals)
+
+
+def _median(values: Tensor) -> Tensor:
+    return quantiles(values[:, None], 0.5, lower=True)[0]

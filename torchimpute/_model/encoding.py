@@ -1,0 +1,70 @@
+"""From a table to a `Training`: set outliers aside, choose the encoding, and hide some cells."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from .._core.backend import Backend
+from .._core.batch import Batch, Limits
+from .._core.columnwise import extremes
+from .._core.encodings.bounds import find_bounds
+from .._core.encodings.encoding import fit_encoding
+from .._core.encodings.log_choice import choose_logs
+from .._core.encodings.outliers import find_outlier_bounds, mask_outliers, unbounded
+from .._core.holdout import copy_masking, runs
+from .._core.holdout.holdout import HIDDEN_SHARE, Holdout, sample_size
+from .._core.training import Training
+from .._options import Options, listed
+
+
+def plain_training(
+    batch: Batch,
+    numbers: Tensor,
+    categorical: Sequence[int],
+    limits: Limits | None,
+    options: Options,
+    backend: Backend,
+    *,
+    published: bool,
+    in_runs: bool,
+    lasting: bool,
+) -> Training:
+    """With each column standardized as it is. Cells are hidden `in_runs` if the rows have keys."""
+    outlier_bounds = unbounded(batch.x) if published else find_outlier_bounds(batch.x, categorical)
+    x = mask_outliers(batch.x, outlier_bounds)
+    encoding = fit_encoding(x, categorical, options.standardize, listed(options.ordinal))
+    bounds = find_bounds(x, options, by_default=not published).where(encoding.numbers, unbounded(x))
+    encoding = encoding.replace(outlier_bounds=outlier_bounds, bounds=bounds)
+
+    @cache
+    def hide() -> Holdout:
+        width = len(encoding.source)
+        if batch.keys is not None and in_runs:
+            return runs.runs(x, batch.keys, HIDDEN_SHARE, runs.sample_size(width))
+        return copy_masking.alike(x, HIDDEN_SHARE, sample_size(width), empty_rows=False)
+
+    return Training(batch._replace(x=x), numbers, limits, encoding, hide, options, backend, lasting)
+
+
+def with_logs(training: Training) -> Training:
+    """With those columns logged that are better predicted so from the rest of their rows.
+
+    Rows alone cannot tell that of a series, so there the estimator along time chooses for itself.
+    """
+    x, plain, keys = training.x, training.encoding, training.batch.keys
+    if not plain.standardized or (keys is not None and keys.stamp is not None):
+        return training
+    numeric, sample = plain.numbers & (plain.scale[plain.first] > 0), training.sample.truth
+    log = choose_logs(sample, extremes(x)[0], numeric, torch.zeros_like(numeric), training.backend)
+    return training.replace(encoding=plain.with_log(x, log)) if log else training
+
+
+def with_scores(training: Training) -> Training:
+    """With like levels of a column of many near one another. Hidden cells have no say in that."""
+    encoding = training.encoding
+    if not encoding.scored:
+        return training
+    scored = tuple(own.learn(training.x, training.z, training.shown) for own in encoding.scored)
+    return training.replace(encoding=encoding.replace(scored=scored))

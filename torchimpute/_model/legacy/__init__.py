@@ -1,0 +1,1 @@
+"""What earlier releases stored, and the little arithmetic that only their models need."""

@@ -1,0 +1,89 @@
+"""Filling, from top to bottom. `Stage.predict` and `Stage.fill` do the work on each chunk."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.batch import Batch
+from .._core.estimator import Chunk
+from .._core.runner import Runner
+from .._core.stage import Answer, Stage
+from .._runtime.chunks import collect
+
+
+class Explained(NamedTuple):
+    """The fields of `Explanation`, as tensors."""
+
+    values: Tensor
+    std: Tensor
+    alpha: Tensor
+    neighbors: Tensor
+    fallback: Tensor
+
+
+def fill(batch: Batch, runner: Runner, found: Tensor | None = None) -> Tensor:
+    """A copy of the rows with one stage's gaps filled. Their neighbours are written to `found`."""
+    stage = runner.stage
+
+    def work(chunk: Chunk) -> tuple[Tensor, ...]:
+        answer = stage.predict(chunk)
+        values, by_neighbors = stage.fill(chunk, answer), answer.estimates.by_neighbors
+        if found is None or by_neighbors is None or by_neighbors.neighbors is None:
+            return (values,)
+        return values, by_neighbors.neighbors.int()
+
+    out = batch.x.clone(memory_format=torch.contiguous_format)
+    with torch.inference_mode():  # a small batch's time is mostly dispatch
+        collect(
+            [out] if found is None else [out, found], runner.over(work, batch, stage.needs_details)
+        )
+    return out
+
+
+@torch.no_grad()
+def explain(batch: Batch, runners: Sequence[Runner]) -> Explained:
+    """The rows filled by each stage in turn, with what lies behind each fill."""
+    x, std = batch.x.detach(), torch.zeros_like(batch.x)
+    for runner in runners:
+        stage = runner.stage
+        out = Explained(
+            x.clone(memory_format=torch.contiguous_format),
+            x.new_zeros(x.shape),
+            x.new_full(x.shape, torch.nan, dtype=torch.float64),
+            x.new_full((len(x), stage.reference.k if stage.reference else 1), -1, dtype=torch.long),
+            x.new_zeros(len(x), dtype=torch.bool),
+        )
+        collect(out, runner.over(partial(_explain, stage), batch._replace(x=x)))
+        x, std = out.values, out.std.add_(std)
+    return out._replace(std=std.masked_fill_(x.isnan(), torch.nan))
+
+
+def _explain(stage: Stage, chunk: Chunk) -> Explained:
+    answer, encoding, x = stage.predict(chunk), stage.encoding, chunk.batch.x
+    assert answer.variance is not None
+    values, estimated = stage.fill(chunk, answer), stage.rules.to_fill(x)
+    std = encoding.deviations(answer.z, answer.variance, x.dtype)
+    std = std.where(estimated & ~stage.rules.settled(chunk.batch), 0.0)
+    alpha, neighbors = _sources(stage, chunk, answer)
+    alpha = (alpha.gather(1, encoding.choose(answer.z)) * encoding.alpha_unit).where(
+        estimated, torch.nan
+    )
+    fallback = (answer.estimates.unfounded & ~chunk.observed).any(1)
+    if stage.blend:  # an estimator that answers alone has its own way with such rows
+        fallback = fallback | (estimated & encoding.empty).any(1)
+        fallback = fallback if stage.contextual else fallback | x.isnan().all(1)
+    return Explained(values, std, alpha, neighbors, fallback)
+
+
+def _sources(stage: Stage, chunk: Chunk, answer: Answer) -> tuple[Tensor, Tensor]:
+    """Each feature's penalty, and each row's neighbours by their numbers; NaN and -1 for none."""
+    own, reference = answer.estimates.by_neighbors, stage.reference
+    if own is None or own.alpha is None or own.neighbors is None or reference is None:
+        return torch.full_like(chunk.z, torch.nan), torch.full_like(chunk.z[:, :1], -1).long()
+    found = own.neighbors[:, : reference.k]
+    used = (found[:, :1] >= 0) & chunk.evidence.any(1, keepdim=True) & ~chunk.observed.all(1, True)
+    alpha = own.alpha.where((own.alpha > 0) & used, torch.nan)
+    return alpha, reference.rows[found].where((found >= 0) & used, -1)

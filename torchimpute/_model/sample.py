@@ -1,0 +1,207 @@
+"""Plausible completions of a row, for multiple imputation.
+
+An estimator gives the `Noise` about the fills. From it a number gets its value, a category its
+level, and a column of few values a real one. Last, each row is made to keep the rules.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.special import log_ndtr
+
+from .._core import noise as streams
+from .._core.batch import Batch
+from .._core.constants import TINY
+from .._core.encodings.categories import Scores
+from .._core.encodings.encoding import Encoding
+from .._core.encodings.levels import Candidates
+from .._core.estimator import Chunk
+from .._core.matching import Choices
+from .._core.noise import Donors, Noise
+from .._core.rules.support import Support
+from .._core.runner import Runner
+from .._core.seeded import mix, to_uniform
+from .._core.stage import Answer, Stage
+from .._runtime.chunks import memory_limit
+from .predict import fill
+
+RANDOM_DONORS, BESIDE_NEIGHBORS = 128, 24  # from the whole column: alone, and with a row's own
+# Their weight, for the neighbours' 1. Neighbours lack extreme answers, and among few values the
+# fill's mean and variance tell nearly all. Among many, only the neighbours know of a heap.
+AMONG_MANY, AMONG_FEW = 0.1, 3.0
+END_SHARE = 1e-3
+DRAW_CELLS = 30  # numbers that one draw holds for each feature
+WIDEST = 2.0  # variance of a draw's logarithm; with more, nearly all would lie far below the fill
+
+
+def sample(batch: Batch, runners: Sequence[Runner], n: int, seed: Tensor, start: int = 0) -> Tensor:
+    """n copies of the rows, each with its gaps drawn at random; (n, rows, columns).
+
+    They begin at row `start` of a longer table, whose other parts may be drawn with the same seed.
+    """
+    batch = batch._replace(x=batch.x.detach())
+    out = batch.x.expand(n, -1, -1).clone(memory_format=torch.contiguous_format)
+    places = torch.arange(start, start + len(batch.x), device=batch.x.device)
+    for number, runner in enumerate(runners):
+        stage, key = runner.stage, mix(seed, number)
+        work, first = partial(_draw, stage, _real_features(stage)), 0
+        seeded = batch._replace(row_seeds=mix(key.to(places.device), -1, places))
+        every = mix(key.to(runner.device), torch.arange(n, device=runner.device))
+        for seeds in every.split(_draws_at_once(runner, len(places))):
+            block, cells = out[first : first + len(seeds)], partial(_cells, stage, len(seeds))
+            with torch.inference_mode():
+                for rows, (drawn,) in runner.over(
+                    work, seeded._replace(draw_seeds=seeds), True, cells
+                ):
+                    block[:, rows] = drawn.where(batch.x[rows].isnan(), block[:, rows])
+            first += len(seeds)
+        if runner is not runners[-1]:
+            batch = batch._replace(x=fill(batch, runner))
+    return out
+
+
+def _draw(stage: Stage, real: Tensor | None, chunk: Chunk) -> tuple[Tensor]:
+    """(draws, rows, columns). `real` marks the features whose gaps take real values."""
+    encoding, rules, x = stage.encoding, stage.rules_for_draws, chunk.batch.x
+    answer = stage.predict(chunk)
+    noise = stage.noise(chunk, answer)
+    z = _normal(answer, noise, encoding, rules.support) if noise.numbers is None else noise.numbers
+    if len(encoding.categorical):
+        z = _with_categories(z, noise.probabilities(answer.z, encoding), noise, encoding)
+    values = encoding.fill_in(x.repeat_interleave(z.shape[1], 0), z.flatten(0, 1))
+    values = values.view(*z.shape[:2], -1)
+    if rules.support and real is not None:
+        row, feature = (real & ~chunk.observed).nonzero().unbind(1)
+        choices = _choices(row, feature, stage, chunk, answer, noise)
+        chosen = choices.at(noise.ranks(row, feature, choices.response))
+        values[row, :, encoding.source[feature]] = chosen.to(values.dtype)
+    for index, scores in enumerate(encoding.scored if rules.support else ()):
+        candidates = _level_candidates(index, scores, stage, chunk, answer)
+        places = noise.levels(scores, candidates, answer.z * encoding.scale)
+        values[..., scores.column] = scores.table[places, 0].to(values.dtype)
+    values, seeds = (
+        values.transpose(0, 1).where(x.isnan(), x),
+        streams.seeds(chunk.batch, streams.REPAIRS),
+    )
+    return (rules.apply(chunk.batch, encoding, values, seeds.T),)
+
+
+def _normal(answer: Answer, noise: Noise, encoding: Encoding, support: Support | None) -> Tensor:
+    """Normal draws, or for numbers with one bound log-normal ones with the same mean and variance.
+
+    Far from the bound that changes little. Near it, as a rule at zero, normal draws would pile up.
+    """
+    assert answer.variance is not None and support is not None
+    z, variance = answer.z[:, None], answer.variance.nan_to_num(posinf=0.0)[:, None]
+    step, bounds, ends = (
+        variance.sqrt() * noise.scores,
+        *map(encoding.place, (encoding.bounds, support.ends)),
+    )
+    side = bounds[0].isfinite().double() - bounds[1].isfinite().double()
+    bound, end = (pair[0].where(side > 0, pair[1]) for pair in (bounds, ends))
+    margin, height = (side * (end - bound)).clamp_min(0), side * (z - bound)
+    height = height.where(height > 0, margin)
+    floor = margin.minimum(height / 2)  # the last known value, unless the fill is near or past it
+    room = height - floor
+    spread = (variance / room.square().clamp_min(TINY)).log1p().clamp_max(WIDEST)
+    skewed = floor + room * (side * spread.sqrt() * noise.scores - spread / 2).exp()
+    if encoding.log:  # these are skewed already, and only need to be kept in range
+        top = side * (ends[1].maximum(z) + 1 / encoding.scale - bound)  # e times the largest value
+        kept = floor + room * (step.clamp_max(0) / room.clamp_min(TINY)).exp() + step.clamp_min(0)
+        logged = torch.isin(encoding.source, encoding.log.columns)
+        skewed = kept.minimum(top).where(logged & (side > 0), skewed)
+    applies = (side != 0) & encoding.numbers[encoding.source] & (encoding.scale > 0)
+    return (bound + side * skewed).where(applies, z + step)
+
+
+def _with_categories(z: Tensor, probabilities: Tensor, noise: Noise, encoding: Encoding) -> Tensor:
+    """Of a column's indicators, the largest is then a draw: the winner of an exponential race."""
+    race = probabilities / -log_ndtr(noise.scores).clamp_max(-TINY)
+    indicator = encoding.level.isfinite() & (encoding.scale > 0)
+    return ((race - encoding.offset) / encoding.scale).where(indicator, z)
+
+
+def _choices(
+    row: Tensor, feature: Tensor, stage: Stage, chunk: Chunk, answer: Answer, noise: Noise
+) -> Choices:
+    """The real values that these gaps may take, weighted to suit their fills."""
+    support, near = stage.rules_for_draws.support, noise.donors(row, feature)
+    assert support is not None and answer.variance is not None
+    few = support.few[stage.encoding.source[feature], None]
+    donors = _random_donors(
+        row, feature, RANDOM_DONORS if near is None else BESIDE_NEIGHBORS, stage, chunk
+    )
+    variance = answer.variance.nan_to_num(posinf=0.0)
+    if near is not None:
+        donors = donors._replace(shares=donors.shares * torch.where(few, AMONG_FEW, AMONG_MANY))
+        donors = Donors(*(torch.cat(pair, 1) for pair in zip(near, donors, strict=True)))
+        assert stage.blend is not None
+        variance = variance.maximum(stage.blend.raw_variance(answer.estimates, answer.z))
+    whole = stage.marginals.variance[feature]
+    return Choices.of(*donors, answer.z[row, feature], variance[row, feature], whole, few)
+
+
+def _random_donors(row: Tensor, feature: Tensor, count: int, stage: Stage, chunk: Chunk) -> Donors:
+    """For each gap, `count` values from all through its column, and then the column's two ends.
+
+    Those have next to no share. So a rare answer is always on offer to a fill that calls for it.
+    """
+    support, seeds = stage.rules_for_draws.support, chunk.batch.row_seeds
+    assert support is not None and seeds is not None
+    size, column = support.quantiles.shape[1], stage.encoding.source[feature, None]
+    offset = to_uniform(mix(seeds[row], streams.DONORS, feature))[:, None]
+    spaced = (torch.arange(count, device=row.device) + offset) / count
+    places = torch.cat([(spaced * size).long(), 0 * column, 0 * column + size], 1).clamp_max(
+        size - 1
+    )
+    ends = (END_SHARE * support.few[column].double()).expand(-1, 2)
+    shares = torch.cat([torch.full_like(spaced, 1 / count), ends], 1)
+    return Donors(
+        support.quantiles[column, places], stage.encoded_quantiles[places, feature[:, None]], shares
+    )
+
+
+def _level_candidates(
+    index: int, scores: Scores, stage: Stage, chunk: Chunk, answer: Answer
+) -> Candidates:
+    """The neighbours' levels in a column of many, or else levels from all through the column."""
+    by_neighbors, row = (
+        answer.estimates.by_neighbors,
+        torch.arange(len(chunk.z), device=chunk.z.device),
+    )
+    near = by_neighbors.levels[index] if by_neighbors else None
+    count = RANDOM_DONORS if near is None else near.places.shape[1]
+    values = _random_donors(row, torch.full_like(row, scores.first), count, stage, chunk).values[
+        :, :count
+    ]
+    places = scores.find(values.flatten())[0].view(values.shape)
+    anyone = Candidates(places, torch.full_like(values, 1 / count), 0 * places[:, :1] + count)
+    if near is None:
+        return anyone
+    has_any = near.shares.any(1, keepdim=True)
+    return Candidates(*(own.where(has_any, other) for own, other in zip(near, anyone, strict=True)))
+
+
+def _real_features(stage: Stage) -> Tensor | None:
+    """True for the features of heaped and ordered columns; None if there are none."""
+    encoding, support = stage.encoding, stage.rules_for_draws.support
+    if support is None:
+        return None
+    real = (support.heaped | ~encoding.numbers)[encoding.source]
+    real = real & encoding.level.isnan() & (encoding.scale > 0)
+    return real if real.any() else None
+
+
+def _cells(stage: Stage, n_draws: int, n_gaps: int) -> int:
+    donors = RANDOM_DONORS if stage.contextual or not stage.reference else BESIDE_NEIGHBORS
+    return DRAW_CELLS * len(stage.encoding.source) * n_draws + 28 * donors * n_gaps
+
+
+def _draws_at_once(runner: Runner, rows: int) -> int:
+    """As many as leave room for a fair number of rows in a chunk."""
+    each = runner.row_bytes(1, 2) - runner.row_bytes(1, 1) + 8 * _cells(runner.stage, 1, 0)
+    return max(
+        1, memory_limit(runner.options, runner.device) // 8 // (each * min(max(rows, 1), 64))
+    )
