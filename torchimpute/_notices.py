@@ -1,4 +1,4 @@
-"""What `fit` noticed, in words."""
+"""What was noticed in a table, in words."""
 
 import inspect
 import shlex
@@ -33,8 +33,14 @@ def describe(finding: Finding, names: Sequence[Label], shell: bool = False) -> s
         case findings.Codes(values):
             codes = {names[j]: " and ".join(f"{v:.7g}" for v in own) for j, own in values.items()}
             return (
-                f"What looks like a code for a gap is in {', '.join(by_reason(codes))}. If it is "
-                f"one, name it in {markers} to have it filled."
+                f"What looks like a code for a gap is in {', '.join(by_reason(codes))}. It is kept "
+                f"but informs no fill; if it is one, name it in {markers} to have it filled."
+            )
+        case findings.FarReadings(columns):
+            return (
+                f"There are values far outside the fitted ones in {named(columns)}. They are kept "
+                f"but inform no fill; if they mark gaps, name them in {markers}, and if they are "
+                "real, fit on rows that have such values."
             )
         case findings.ScarceColumns(values):
             counts = {names[j]: counted(count, "value") for j, count in values.items()}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _notices, _portable
-from ._core.batch import Batch
+from ._core.batch import UNKNOWN_ROW, Batch
 from ._model import inspection, operator, saving
 from ._model.fitted import Fitted, learn
 from ._options import Options, documents_options
@@ -92,15 +92,15 @@ class Imputer(nn.Module):
     def forward(self, x: Any, observed: Any = None, *, rows: Any = None) -> Any:
         """x with its gaps filled; (..., columns). Gaps are NaN, or False in `observed`.
 
-        `rows` holds each row's number in the fitted table, or -1. No row is then its own donor,
-        which matters when cells that `fit` saw are masked.
+        In `train()` mode, a fitted row of a tensor is not its own donor once some of its cells are
+        masked. `rows`, each row's number in the fitted table or -1, says so for any row and mode.
         """
         table, values = self._complete(x, observed, rows)
         return table.filled(values, self._options.add_indicator)
 
     def encode(self, x: Any, observed: Any = None, *, rows: Any = None) -> Encoded:
         """x filled as by `forward`, as tensors: standardized numbers, codes and a mask."""
-        table, values = self._complete(x, observed, rows)
+        table, values = self._complete(x, observed, rows, encoding=True)
         dtype = x.dtype if isinstance(x, Tensor) and x.is_floating_point() else None
         found = (
             *fitted_of(self).encoder(values, dtype or torch.get_default_dtype()),
@@ -137,7 +137,7 @@ class Imputer(nn.Module):
     ) -> Any:
         """n plausible completions of x, for multiple imputation; (n, ..., columns).
 
-        A data frame gives a list of n frames. Without a `generator`, every call draws the same.
+        A data frame gives a list of n frames. Without a `generator` it uses torch's global one.
         """
         if not isinstance(n, Integral) or isinstance(n, bool) or n < 1:
             raise ValueError(f"n={n!r} is not valid; use a whole number of draws, at least 1")
@@ -146,7 +146,6 @@ class Imputer(nn.Module):
                 f"generator={generator!r} is not valid; use torch.Generator().manual_seed(seed)"
             )
         table, asked = self._read(x, observed, rows)
-        generator = generator or torch.Generator().manual_seed(0)
         return table.draws(fitted_of(self).draw(asked, int(n), generator))
 
     def portable(self) -> nn.Module:
@@ -174,16 +173,22 @@ class Imputer(nn.Module):
         chosen, usual = {"draw": self.draw} | vars(self._options), {"draw": False} | vars(Options())
         return ", ".join(f"{k}={v!r}" for k, v in chosen.items() if v != usual[k])
 
-    def _read(self, x: Any, observed: Any, rows: Any) -> tuple[Table | Frame, Batch]:
+    def _read(
+        self, x: Any, observed: Any, rows: Any, encoding: bool = False
+    ) -> tuple[Table | Frame, Batch]:
         fitted = fitted_of(self)
         table = fitted.read(x, observed)
-        if rows is None:
-            return table, table.asked
-        own = read_row_numbers(rows, _leading(table), fitted.model.n_rows)
+        own = None
+        if rows is not None:
+            own = read_row_numbers(rows, _leading(table), fitted.model.n_rows)
+        elif self.training and (encoding or isinstance(x, Tensor)):  # a network is being fed
+            own = torch.full_like(table.x[:, 0], UNKNOWN_ROW, dtype=torch.long)
         return table, table.asked._replace(own=own)
 
-    def _complete(self, x: Any, observed: Any, rows: Any) -> tuple[Table | Frame, Tensor]:
-        table, asked = self._read(x, observed, rows)
+    def _complete(
+        self, x: Any, observed: Any, rows: Any, encoding: bool = False
+    ) -> tuple[Table | Frame, Tensor]:
+        table, asked = self._read(x, observed, rows, encoding)
         seed = None
         if self.draw and self.training:
             seed = torch.randint(2**31 - 1, (2,), device=table.x.device)  # what every compiler has
@@ -196,6 +201,13 @@ class Imputer(nn.Module):
         self._operands = operator.Operands.of(self._fitted)
         self._packed: dict[str, Tensor] | None = None
 
+    def _pack(self) -> dict[str, Tensor]:
+        """The saved format. It is kept: a spawned process gets only handles to these tensors."""
+        if self._fitted is None:
+            return {}
+        self._packed = self._packed or saving.pack(self._fitted)
+        return self._packed
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = fn(torch.empty(0, device=self._device)).device
         if self._options.device is None and device.type in ("cpu", "cuda"):
@@ -206,18 +218,17 @@ class Imputer(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._fitted:
-            destination.update({prefix + k: v for k, v in saving.pack(self._fitted).items()})
+        # Copies, since a moving average of the weights writes into whatever a state_dict holds.
+        destination.update({prefix + k: v.clone() for k, v in self._pack().items()})
 
     def _load_from_state_dict(
         self, state: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
     ) -> None:
         keys = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
         if own := {key: state.pop(prefix + key) for key in saving.own_keys(keys)}:
-            source = f"the state of {prefix[:-1]!r}" if prefix else "the state_dict"
-            self._adopt(saving.unpack(own, self._options, source), self._device)
-        elif self._fitted:
-            missing += [prefix + key for key in saving.pack(self._fitted)]
+            self._adopt(saving.unpack_state(own, self._options, prefix), self._device)
+        else:
+            missing += [prefix + key for key in self._pack()]
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -227,9 +238,7 @@ class Imputer(nn.Module):
         }
         if self._fitted is None:
             return state
-        # Kept, since a spawned process gets handles to these tensors, which must outlive the call.
-        self._packed = self._packed or saving.pack(self._fitted)
-        return state | {"_fitted": self._packed}
+        return state | {"_fitted": self._pack()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         options = Options(**vars(state["_options"]))  # with the defaults of any newer options

@@ -148,7 +148,7 @@ def test_impute_does_each_thing_once_and_nothing_that_was_not_asked_for(monkeypa
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, **k: calls.update([name]) or original(*a, **k))
 
-    for owner, name in (Neighbors, "fit"), (Plan, "of"), (inspection, "find_codes"):
+    for owner, name in (Neighbors, "fit"), (Plan, "of"), (inspection, "looks_censored"):
         count(owner, name)
     monkeypatch.setattr(operator, "Operands", None)
     impute(walks(300, 6, 0.1), backend="torch", **options)

@@ -1,7 +1,9 @@
 """state_dict, save and load."""
 
+import dataclasses
 import os
 import random
+import typing
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from generators import gappy
 from torch import nn
 
 from torchimpute import Imputer
+from torchimpute._core import parts
 from torchimpute._model import saving
 
 X = gappy(30)
@@ -105,6 +108,33 @@ def test_a_right_checksum_does_not_excuse_wrong_tensors(imputer, name):
     for tensor in wrong:
         with pytest.raises(ValueError, match="damaged"):
             Imputer().load_state_dict(sealed(tensors | {name: tensor}))
+
+
+def test_every_tensor_of_every_part_has_a_form():
+    tensors = [
+        (kind.name, field.name, typing.get_args(field.type))
+        for kind in parts.PARTS.values()
+        for field in dataclasses.fields(kind)
+        if "Tensor" in str(field.type)
+    ]
+    assert len(tensors) > 80
+    assert [
+        names for *names, args in tensors if not isinstance(args[-1:] and args[-1], parts.Form)
+    ] == []
+
+
+@pytest.mark.parametrize("name", ["panel", "censored-wide", "wide", "snap"])
+def test_a_tensor_of_the_wrong_shape_is_refused_in_every_part(name):
+    model = saving.load(Path(__file__).parents[1] / f"releases/0.2.0/{name}.pt", {}).model
+    layout, tensors = parts.flatten(model)
+    free = "levels", "atoms", "quantiles", "alphas", "table"  # no other size depends on theirs
+    for key, tensor in tensors.items():
+        wrong = [tensor[None]]
+        if tensor.numel() and not any(word in key for word in free):
+            wrong.append(torch.cat([tensor, tensor[:1]]))
+        for each in wrong:
+            with pytest.raises((ValueError, RuntimeError, TypeError)):
+                parts.check(parts.assemble(layout, tensors | {key: each}))
 
 
 @pytest.mark.filterwarnings("ignore")

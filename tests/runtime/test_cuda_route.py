@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from torchimpute import Imputer, _kernels, impute
+from torchimpute import Imputer, _kernels, evaluate, functional, impute
 from torchimpute._core.backend import Backend
 from torchimpute._core.batch import Batch
 from torchimpute._core.linalg import cholesky, resolvent
@@ -237,6 +237,72 @@ def test_every_part_names_its_device_and_suits_deterministic_mode(device, option
         layer.encode(x.requires_grad_()).numbers.nansum().backward()
     torch.testing.assert_close(found, expected, equal_nan=True)
     assert not {name for name, tensors in calls.made if nondeterministic(name, tensors)}
+
+
+class Hazards(TorchDispatchMode):
+    """The operations that are right on a CPU, and wrong or very slow on CUDA."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = set()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        name, x = str(operation).split(".")[1].strip("_"), args[0] if args else None
+        if name in SORTING and x.is_floating_point() and x.isnan().any():
+            self.found.add(f"{name} of NaN")  # it comes first or last by its sign bit
+        if name in SCANS and x.ndim > 1 and args[1] % x.ndim < x.ndim - 1 and x.shape[args[1]] > 8:
+            self.found.add(f"{name} along an outer axis")
+        return operation(*args, **kwargs or {})
+
+
+SORTING = {"sort", "argsort", "topk", "unique2", "median", "kthvalue", "mode", "searchsorted"}
+SCANS = {"cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"}
+
+
+def test_the_hazards_would_be_seen():
+    with Hazards() as hazards:
+        torch.full((9, 2), torch.nan).cumsum(0).nanquantile(0.5, 0)
+    assert hazards.found == {"sort of NaN", "cumsum along an outer axis"}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "options",
+    [{"snap": True}, {"time": 8, "group": 9, "max_gap": 5}, {"censored": {5: "below"}, "group": 9}],
+    ids=str,
+)
+def test_no_nan_is_sorted_and_no_scan_runs_down_the_rows(options):
+    x = with_every_part()
+    x[5::9, 8] = torch.nan
+    options = {"categorical": [0, 2], "ordinal": [3], "backend": "torch", **options}
+    with Hazards() as hazards:
+        layer = Imputer(**options).fit(x)
+        layer.sample(x, 2), layer.encode(x), evaluate(x, **options)
+        functional.nearest_neighbors(x)
+    assert not hazards.found
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("options", [{}, {"censored": {5: "below"}}], ids=str)
+def test_only_fit_calls_eigh_and_on_one_matrix_at_a_time(options):
+    x = torch.cat([with_every_part(), walks(120, 30)], 1)
+    with Calls() as fitting:
+        layer = Imputer(categorical=[0, 2], backend="torch", **options).fit(x)
+    with Calls() as filling:
+        layer.sample(x, 2), layer.explain(x), layer(x.requires_grad_()).sum().backward()
+    assert {tensors[0].ndim for name, tensors in fitting.made if "eigh" in name} == {2}
+    assert not [name for name, _ in filling.made if any(slow in name for slow in SLOW)]
+
+
+def test_rows_on_the_host_copy_nothing_back_from_the_model():
+    """The model is on META, so any copy from it raises, apart from the one that is made first."""
+    x = walks(50, 4)
+    (stage,) = fit(Batch(x), (), None, Options(), Backend())[0].stages
+    away, expected = stage.to(META), Runner(stage, Options(), Backend()).plan(x)
+    vars(away)["on_host"] = stage.on_host
+    assert stage.on_host is stage.on_host
+    plan = Runner(away, Options(), Backend()).plan(x)
+    assert plan.rows.equal(expected.rows) and plan.gaps.equal(expected.gaps)
 
 
 def test_the_operators_are_kept_out_of_cuda_graphs():

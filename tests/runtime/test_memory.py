@@ -61,6 +61,21 @@ def test_many_rows_with_one_gap_each(route):
     assert working_memory(lambda: imputer(x), device) <= limit
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"time": 3}, {"time": 3, "group": 4}, {"group": 4}, {"censored": "below", "group": 4}],
+    ids=str,
+)
+def test_time_groups_and_limits_keep_to_it_and_change_no_fill(options):
+    limit, rows = 32 * MIB, torch.arange(120_000.0)
+    x = torch.column_stack([walks(len(rows), 3, 0.02).double(), rows, rows // 500])
+    whole, imputer = Imputer(**options).fit(x[:1500]), Imputer(memory_limit=limit)
+    imputer.load_state_dict(whole.state_dict())
+    found = []
+    assert working_memory(lambda: found.append(imputer(x)), "cpu") <= limit + 24 * len(x)
+    torch.testing.assert_close(found[0], whole(x))
+
+
 def test_fitting_needs_the_limit_and_a_few_copies_of_the_table(route):
     limit, x = 8 * MIB, walks(6000, 4, 0.05).to(route["device"])
     imputer = Imputer(memory_limit=limit, **route).fit(x[:40])

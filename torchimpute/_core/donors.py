@@ -13,6 +13,7 @@ from .backend import Backend
 from .encodings.encoding import Encoding
 from .parts import Form, Part
 from .search.neighbors import Search
+from .seeded import mix
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,14 +64,22 @@ class Reference(Part):
         donors[~known] = self.donors
         return self.replace(donors=donors, known=None if known.all() else known)
 
-    def search(self, backend: Backend, spare: int = 0) -> Callable[..., Tensor]:
-        """For a row's neighbours, the edge, and `spare` more. It is prepared once."""
-        kind = backend.kernel("search", Search)
-        key = kind, min(self.k + self.edge + spare, len(self.donors))
-        if key not in self._searches:
+    def search(self, backend: Backend, spare: bool = False) -> Callable[..., Tensor]:
+        """For at least a row's neighbours and the edge, and one more if a `spare` is asked for."""
+        kind, count = (
+            backend.kernel("search", Search),
+            min(self.k + self.edge + spare, len(self.donors)),
+        )
+        prepared = self._searches.get(kind)
+        if prepared is None or prepared[0] < count:
             with torch.inference_mode(False), torch.no_grad():  # it outlives the call
-                self._searches[key] = kind(self.donors, self.known, key[1])
-        return self._searches[key]
+                prepared = self._searches[kind] = count, kind(self.donors, self.known, count)
+        return prepared[1]
+
+    def holds(self, x: Tensor) -> Tensor:
+        """True for the rows that equal one of these, gaps included, in single precision."""
+        hashes, wanted = self._hashes, _row_hashes(x)
+        return hashes[torch.searchsorted(hashes[:-1], wanted)] == wanted
 
     def weigh(self, evidence: Tensor, gaps: Tensor) -> Tensor:
         """Each feature's weight in a row's distances, by its relevance to the row's gaps."""
@@ -81,5 +90,16 @@ class Reference(Part):
         return weights / weights.amax(1, keepdim=True).clamp_min(self.even_share)
 
     @cached_property
-    def _searches(self) -> dict[tuple[Any, int], Callable[..., Tensor]]:
+    def _searches(self) -> dict[Any, tuple[int, Callable[..., Tensor]]]:
+        """By kind: how many donors it finds, and the search."""
         return {}
+
+    @cached_property
+    def _hashes(self) -> Tensor:
+        with torch.inference_mode(False):
+            return _row_hashes(self.values).sort().values
+
+
+def _row_hashes(x: Tensor) -> Tensor:
+    bits = (x.float() + 0.0).nan_to_num(torch.inf).contiguous().view(torch.int32)
+    return (bits * mix(torch.arange(x.shape[1], device=x.device), 0)).sum(1)

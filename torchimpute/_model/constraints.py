@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._core.columnwise import extremes, quantiles
 from .._core.constants import ROUNDING
-from .._core.encodings.outliers import unbounded
+from .._core.encodings.outliers import for_later_rows, tighter, unbounded
 from .._core.rules.constants import UnitConstants
 from .._core.rules.max_gap import MaxGap
 from .._core.rules.rules import Rules
@@ -35,6 +35,15 @@ def with_final_bounds(
     (low, high), (lowest, highest) = extremes(training.x), unbounded(training.x)
     bounds = torch.stack([lowest.masked_fill(low >= 0, 0.0), highest.masked_fill(high <= 0, 0.0)])
     return stage.replace(encoding=stage.encoding.replace(bounds=bounds))
+
+
+def with_far_readings(stage: Stage, training: Training, method: Method) -> Stage:
+    """A later reading that lies far outside the fitted ones is an outlier too."""
+    if method.published:
+        return stage
+    bounds, codes = for_later_rows(training.x, stage.encoding.numbers)
+    bounds = tighter(bounds, stage.encoding.outlier_bounds)
+    return stage.replace(encoding=stage.encoding.replace(outlier_bounds=bounds, codes=codes))
 
 
 def with_rules(stage: Stage, training: Training, method: Method) -> Stage:

@@ -1,6 +1,6 @@
 """From a table to a `Training`: set outliers aside, choose the encoding, and hide some cells."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import torch
@@ -9,10 +9,11 @@ from torch import Tensor
 from .._core.backend import Backend
 from .._core.batch import Batch, Limits
 from .._core.columnwise import extremes
+from .._core.encodings import outliers
 from .._core.encodings.bounds import find_bounds
 from .._core.encodings.encoding import fit_encoding
 from .._core.encodings.log_choice import choose_logs
-from .._core.encodings.outliers import find_outlier_bounds, mask_outliers, unbounded
+from .._core.encodings.outliers import mask_outliers, unbounded
 from .._core.holdout import copy_masking, runs
 from .._core.holdout.holdout import HIDDEN_SHARE, Holdout, sample_size
 from .._core.training import Training
@@ -23,6 +24,7 @@ def plain_training(
     batch: Batch,
     numbers: Tensor,
     categorical: Sequence[int],
+    codes: Mapping[int, list[float]],
     limits: Limits | None,
     options: Options,
     backend: Backend,
@@ -31,9 +33,17 @@ def plain_training(
     in_runs: bool,
     lasting: bool,
 ) -> Training:
-    """With each column standardized as it is. Cells are hidden `in_runs` if the rows have keys."""
-    outlier_bounds = unbounded(batch.x) if published else find_outlier_bounds(batch.x, categorical)
+    """With each column standardized as it is. Cells are hidden `in_runs` if the rows have keys.
+
+    `codes` are the values that look like marks for a gap, by column.
+    """
+    outlier_bounds = outliers.bounds_inside(codes, batch.x)
     x = mask_outliers(batch.x, outlier_bounds)
+    if not published:
+        outlier_bounds = outliers.tighter(
+            outlier_bounds, outliers.find_outlier_bounds(x, categorical)
+        )
+        x = mask_outliers(x, outlier_bounds)
     encoding = fit_encoding(x, categorical, options.standardize, listed(options.ordinal))
     bounds = find_bounds(x, options, by_default=not published).where(encoding.numbers, unbounded(x))
     encoding = encoding.replace(outlier_bounds=outlier_bounds, bounds=bounds)

@@ -1,4 +1,4 @@
-"""What `fit` noticed, as data. Columns are positions among those that are used."""
+"""What was noticed in a table, as data. Columns are positions among those that are used."""
 
 from dataclasses import dataclass
 
@@ -24,6 +24,13 @@ class EmptyRows(Finding):
 
 @dataclass(frozen=True)
 class Outliers(Finding):
+    columns: list[int]
+
+
+@dataclass(frozen=True)
+class FarReadings(Finding):
+    """In the rows that are being filled."""
+
     columns: list[int]
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from .._core.backend import Backend
 from .._core.batch import Batch, Limits
 from .._core.blend import Blend
+from .._core.encodings.codes import find_codes
 from .._core.marginals import Marginals
 from .._core.rules.rules import Rules
 from .._core.runner import Runner
@@ -16,7 +17,7 @@ from .._core.training import Training
 from .._core.validation import Validation
 from .._options import Options
 from . import inspection
-from .constraints import with_final_bounds, with_rules
+from .constraints import with_far_readings, with_final_bounds, with_rules
 from .encoding import plain_training
 from .findings import Finding
 from .methods import Method, methods
@@ -43,11 +44,12 @@ def fit(
     batch = batch.to(device := batch.x.device)
     numbers = torch.arange(len(batch.x), device=device) if numbers is None else numbers.to(device)
     given, stages, fits = batch.x, list[Stage](), list[inspection.Fit]()
+    codes = find_codes(given, categorical)
     for method in methods(options, limits):
         if stages:
             batch = batch._replace(x=fill(batch, Runner(stages[-1], options, backend)))
         training = plain_training(
-            batch, numbers, categorical, limits, options, backend,
+            batch, numbers, categorical, codes, limits, options, backend,
             published=method.published, in_runs=method.blended, lasting=lasting,
         )  # fmt: skip
         for change in method.encoding:
@@ -55,8 +57,11 @@ def fit(
         fits.append(fit_stage(method, training))
         stages.append(fits[-1].stage)
     summary = Summary.of(training.x, training.encoding) if lasting else None
-    model = Model(tuple(stages), summary, batch.keys.clock if batch.keys else None, n_rows)
-    return model, inspection.inspect(given, fits)
+    outlying = inspection.outlying(given, fits[0].training)
+    model = Model(
+        tuple(stages), summary, batch.keys.clock if batch.keys else None, n_rows, outlying
+    )
+    return model, inspection.inspect(given, codes, fits)
 
 
 def fit_stage(method: Method, training: Training) -> inspection.Fit:
@@ -72,6 +77,7 @@ def fit_stage(method: Method, training: Training) -> inspection.Fit:
     for estimator in stage.estimators:
         stage = stage.swapping(estimator.refit(training, stage))
     stage = with_final_bounds(stage, validation, training, method)
+    stage = with_far_readings(stage, training, method)
     return inspection.Fit(with_rules(stage, training, method), training, validation)
 
 

@@ -9,10 +9,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .. import _kernels
+from .. import _kernels, _notices
 from .._core.batch import Batch
+from .._core.columnwise import positions
 from .._core.encodings.encoding import TooManyCategories
 from .._core.runner import Runner
+from .._core.stage import Stage
 from .._options import Options
 from .._runtime.devices import available
 from .._tables import reading
@@ -82,14 +84,13 @@ class Fitted:
 
         They may begin at row `start` of a table whose other parts get a generator in this state.
         """
-        device = generator.device if generator else torch.device("cpu")
+        device = generator.device if generator else torch.device("cpu")  # whose global one it is
         seed = torch.randint(2**62, (), generator=generator, device=device)
         return sample(batch, self.runners(batch), n, seed, start)
 
     def runners(self, batch: Batch) -> list[Runner]:
         """Check the batch, and choose the device and the back end for each stage to fill it."""
         x, keys, clock = batch.x, batch.keys, self.model.clock
-        refuse_infinity(x)
         undated = keys is None or (keys.stamp is not None and keys.stamp.isnan().all())
         if keys and clock and keys.clock.kind != clock.kind and not undated:
             raise ValueError(
@@ -100,9 +101,19 @@ class Fitted:
         if device not in self._copies:
             with torch.inference_mode(False):
                 self._copies[device] = self.model.to(device)
+        self._check_values(x, self._copies[device].stages[0])
         donors = len(self.model.reference.donors) if self.model.reference else 0
         backend = _kernels.choose(self.options, device, _pairs(x, donors))
         return [Runner(stage, self.options, backend) for stage in self._copies[device].stages]
+
+    def _check_values(self, x: Tensor, stage: Stage) -> None:
+        """Refuse infinities, and warn of outliers that `fit` has not. It waits for the GPU once."""
+        encoding = stage.encoding if x.device == stage.encoding.scale.device else stage.on_host[0]
+        odd = ~(encoding.inliers(x) | x.isnan()) | x.isinf()
+        if odd.any():
+            refuse_infinity(x)
+            if columns := [j for j in positions(odd.any(0)) if j not in self.model.outlying]:
+                _notices.warn([findings.FarReadings(columns)], self.names, {})
 
     def to(self, device: torch.device) -> "Fitted":
         """The model on `device`. A GPU's search is prepared now, so that no batch pays for it."""

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from .._core.columnwise import any_in_row, positions, totals_by
 from .._core.constants import FEWEST_CELLS
-from .._core.encodings.codes import find_codes
 from .._core.stage import Stage
 from .._core.training import Training
 from .._core.validation import Validation
@@ -28,9 +27,9 @@ class Fit(NamedTuple):
 
 @torch.no_grad()
 @torch.autocast("cpu", enabled=False)
-def inspect(x: Tensor, fits: Sequence[Fit]) -> Iterator[Finding]:
+def inspect(x: Tensor, codes: dict[int, list[float]], fits: Sequence[Fit]) -> Iterator[Finding]:
     """x is the table as it was given, with its outliers."""
-    yield from _of_columns(x, fits[0].training)
+    yield from _of_columns(x, codes, fits[0].training)
     stage, training, validation = fits[-1]
     encoding, method = training.encoding, training.options.method
     if stage.blend and not stage.contextual and (apart := stage.marginals.apart) is not None:
@@ -46,14 +45,18 @@ def inspect(x: Tensor, fits: Sequence[Fit]) -> Iterator[Finding]:
             yield from _unpredictable(stage, validation, training)
 
 
+def outlying(x: Tensor, training: Training) -> tuple[int, ...]:
+    """The columns in which x has cells that the training has set aside."""
+    return () if training.x is x else tuple(positions((training.x.isnan() ^ x.isnan()).any(0)))
+
+
 def empty_rows(x: Tensor) -> Iterator[Finding]:
     if count := len(x) - int(any_in_row(~x.isnan()).sum()):
         yield findings.EmptyRows(count)
 
 
-def _of_columns(x: Tensor, training: Training) -> Iterator[Finding]:
-    gaps = x.isnan()
-    counts = len(x) - gaps.sum(0)
+def _of_columns(x: Tensor, codes: dict[int, list[float]], training: Training) -> Iterator[Finding]:
+    counts = len(x) - x.isnan().sum(0)
     if empty := positions(counts == 0):
         yield findings.EmptyColumns(empty)
     scarce = (counts > 0) & (counts < FEWEST_CELLS) & (4 * counts < len(x))
@@ -61,9 +64,7 @@ def _of_columns(x: Tensor, training: Training) -> Iterator[Finding]:
         scarce &= training.limits.side.to(x.device) == 0
     if columns := positions(scarce):
         yield findings.ScarceColumns(dict(zip(columns, counts[columns].tolist(), strict=True)))
-    codes = find_codes(x, positions(~training.encoding.numbers))
-    outliers = [] if training.x is x else positions((training.x.isnan() ^ gaps).any(0))
-    if outliers := [column for column in outliers if column not in codes]:
+    if outliers := [column for column in outlying(x, training) if column not in codes]:
         yield findings.Outliers(outliers)
     if codes:
         yield findings.Codes(codes)

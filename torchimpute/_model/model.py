@@ -45,6 +45,7 @@ class Model(Part):
     summary: Summary | None  # None in a model that only serves one call of `impute`
     clock: Clock | None  # with `time` or `group`
     n_rows: int | None  # of the table that was fitted, if that is known
+    outlying: tuple[int, ...] = ()  # the columns in which that table had outliers
 
     def named_sizes(self) -> dict[str, int]:
         return {"columns": len(self.encoding.first)}

@@ -61,6 +61,19 @@ def unpack(state: Any, machine: Options, source: str) -> Fitted:
         ) from error
 
 
+def unpack_state(state: dict[str, Tensor], machine: Options, prefix: str) -> Fitted:
+    """`unpack` for a state_dict's entries, which people average and cast as they do weights."""
+    try:
+        return unpack(
+            state, machine, f"the state of {prefix[:-1]!r}" if prefix else "the state_dict"
+        )
+    except ValueError as error:
+        raise ValueError(
+            f"{error}. If the checkpoint was averaged or cast, copy the entries that start with "
+            f"{prefix!r} from one that was not: an imputer has no weights, and needs them exactly"
+        ) from error
+
+
 def assemble(header: dict[str, Any], tensors: dict[str, Tensor], source: str) -> Model:
     """The model that a header describes, brought up to the present format and checked."""
     _refuse_newer(header["format"], source)

@@ -44,6 +44,8 @@ class Encoding(Part):
     log: LogTransform | None = None  # of some columns; it comes first
     ordinals: Ordinals | None = None  # the ordered categories
     scored: tuple[Scores, ...] = ()  # the categories of many levels
+    # Two values inside the outlier bounds, such as -999 and 999, that are outliers all the same.
+    codes: Annotated[Tensor | None, Form(2, "columns", finite=False)] = None
 
     def named_sizes(self) -> dict[str, int]:
         return {"columns": len(self.first), "features": len(self.source), "inputs": len(self.first)}
@@ -73,10 +75,17 @@ class Encoding(Part):
         offset, scale = self.offset.index_copy(0, own, offset), self.scale.index_copy(0, own, scale)
         return self.replace(log=log, offset=offset, scale=scale)
 
+    def inliers(self, x: Tensor) -> Tensor:
+        """True at the cells that are present and no outlier."""
+        low, high = self.outlier_bounds.to(x.dtype)
+        inside = (x >= low) & (x <= high)
+        return (
+            inside if self.codes is None else inside & (x[:, None] != self.codes.to(x.dtype)).all(1)
+        )
+
     def evidence(self, x: Tensor) -> Tensor:
         """True at the cells that are present, no outlier, and not an unseen category."""
-        low, high = self.outlier_bounds.to(x.dtype)
-        usable = (x >= low) & (x <= high)
+        usable = self.inliers(x)
         if len(self.categorical):
             seen = (x[:, self.categorical, None] == self.level[self.slots]).any(2)
             usable = usable.index_copy(1, self.categorical, seen)

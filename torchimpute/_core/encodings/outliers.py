@@ -3,12 +3,14 @@
 A long tail is no outlier, and neither is a far group of rows that another column sets apart.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ..columnwise import extremes, positions
+from ..constants import FEWEST_CELLS
+from .codes import FAR
 
 SUSPECT = 30  # central ranges outside the column's central range, from which a cell is suspect
 LEAP = 30  # a tail ends where a value is this many times as far out as the one before it
@@ -34,7 +36,7 @@ def find_outlier_bounds(x: Tensor, categorical: Sequence[int]) -> Tensor:
     )
     low, high = (end.gather(0, trim.clamp_max(deepest - 1))[0] for end in (low, high))
     reach = torch.where(high > low, SUSPECT * (high - low), SUSPECT**4 * low.abs())
-    reach = reach.where((count[0] >= 10) & (reach > 0), torch.inf)
+    reach = reach.where((count[0] >= FEWEST_CELLS) & (reach > 0), torch.inf)
     reach[list(categorical)] = torch.inf
     bounds = torch.stack([low.nan_to_num() - reach, high.nan_to_num() + reach])
     least, most = extremes(x)
@@ -44,6 +46,40 @@ def find_outlier_bounds(x: Tensor, categorical: Sequence[int]) -> Tensor:
         edges = -high[column], -low[column]
         bounds[0, column] = -_past_the_tail(x, column, -1, *edges, reach[column])
     return bounds
+
+
+def bounds_inside(codes: Mapping[int, list[float]], x: Tensor) -> Tensor:
+    """Outlier bounds that just exclude these codes, which lie at the ends of their columns."""
+    bounds = unbounded(x)
+    for column, values in codes.items():
+        cells, own = x[:, column].double(), bounds.new_tensor(values)
+        others = cells[~cells.isnan() & ~torch.isclose(cells[:, None], own, 1e-6, 0).any(1)]
+        middle = others.sort().values[len(others) // 2]
+        bounds[0, column] = own.lerp(middle, 1e-3).where(own < middle, -torch.inf).max()
+        bounds[1, column] = own.lerp(middle, 1e-3).where(own > middle, torch.inf).min()
+    return bounds
+
+
+def tighter(one: Tensor, other: Tensor) -> Tensor:
+    return torch.stack([one[0].maximum(other[0]), one[1].minimum(other[1])])
+
+
+def for_later_rows(x: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    """Outlier bounds, and a code on each side, for readings `FAR` ranges outside those of x.
+
+    A trend may well go that far, but not across zero. Nor will it land on a code such as -999 or
+    9999. Only the first of those is needed, since the next is past any outlier bounds. On
+    the other side of zero, -999 is a code at any distance.
+    """
+    low, high = extremes(x)
+    judged = numbers & (high > low) & ((~x.isnan()).sum(0) >= FEWEST_CELLS)
+    sign = torch.stack([-torch.ones_like(low), torch.ones_like(low)])
+    far = (sign * torch.stack([low, high]) + FAR * (high - low)).clamp_min(0)
+    across = judged & torch.stack([low >= 0, high <= 0])
+    nines = (10 ** (far + 1).log10().ceil().clamp(2, 9)).round() - 1
+    nines = nines.where(judged & (nines >= far), torch.inf)
+    nines = torch.full_like(far, 99).masked_fill(far > 999, 999).where(across, nines)
+    return sign * far.where(across, torch.inf), sign * nines
 
 
 def mask_outliers(x: Tensor, bounds: Tensor) -> Tensor:

@@ -42,17 +42,17 @@ class Neighbors(Estimator):
         return self.replace(reference=self.reference.replace(**fields))
 
     def warm_up(self, backend: Backend) -> None:
-        self.reference.search(backend)
+        self.reference.search(backend, spare=True)
 
     def search(self, chunk: Chunk) -> Query:
         """The chunk with its neighbours, which a backward pass has from the forward one."""
         reference, batch, gaps = self.reference, chunk.batch, ~chunk.observed
         weights = reference.weigh(chunk.evidence, gaps)
         if (found := batch.prepared.get("neighbors")) is None:
-            search = reference.search(chunk.backend, spare=int(batch.own is not None))
+            search = reference.search(chunk.backend, spare=batch.own is not None)
             found = search(chunk.z.detach(), weights, gaps, chunk.memory)
             found = found if batch.own is None else without_own_row(found, chunk, reference)
-        if lacking := reference.k + reference.edge - found.shape[1]:
+        if lacking := reference.k + reference.edge - found.shape[1]:  # a spare one is cut off
             found = torch.nn.functional.pad(found, (0, lacking), value=-1)
         return Query.of(chunk, weights, found.long(), reference)
 

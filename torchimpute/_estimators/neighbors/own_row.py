@@ -1,15 +1,33 @@
 """Keep a fitted row from being its own donor once some of its cells are masked."""
 
+import torch
 from torch import Tensor
 
+from ..._core.batch import UNKNOWN_ROW
 from ..._core.donors import Reference
 from ..._core.estimator import Chunk
 
+NEAREST = 4  # donors that are compared with the row; one that equals it is at distance 0
+
 
 def without_own_row(found: Tensor, chunk: Chunk, reference: Reference) -> Tensor:
-    """The neighbours that were `found`, with one to spare, less each row's own."""
-    own = chunk.batch.own
-    assert own is not None
-    itself = (reference.rows[found] == own[:, None]) & (found >= 0)
-    kept = found.masked_fill(itself, -1).gather(1, itself.byte().argsort(dim=1, stable=True))
-    return kept[:, : reference.k + reference.edge]
+    """The neighbours that were `found`, with each row's own put last as -1."""
+    assert chunk.batch.own is not None
+    own = chunk.batch.own[:, None]
+    itself = reference.rows[found] == own
+    itself[:, :NEAREST] |= _unmasked_copy(found[:, :NEAREST], chunk, reference) & (
+        own == UNKNOWN_ROW
+    )
+    itself &= found >= 0
+    return found.masked_fill(itself, -1).gather(1, itself.byte().argsort(dim=1, stable=True))
+
+
+def _unmasked_copy(found: Tensor, chunk: Chunk, reference: Reference) -> Tensor:
+    """True at the first donor that has all of the row's values.
+
+    A fitted row with only its own gaps has not been masked, so such a donor is another row.
+    """
+    x = chunk.batch.x.detach()
+    x = x.where(chunk.encoding.inliers(x), torch.nan)
+    same = ((reference.values[found].to(x.dtype) == x[:, None]) | x.isnan()[:, None]).all(2)
+    return same & (same.cumsum(1) == 1) & ~reference.holds(x)[:, None]

@@ -93,7 +93,7 @@ def _find_period(change: Tensor, line: Timeline, usual: float, span: int) -> flo
 
     harmonics = torch.arange(1, 7, device=change.device) / periods[:, None]
     bins = (harmonics * size).round().long().clamp_max(size // 2)
-    # A line is as wide as the stretches of rows are short, and is compared with what lies outside it.
+    # The shorter the stretches, the wider a line. It is compared with what lies just outside it.
     first, last = ends(line.opens | (apart > LONG_HOLE))
     stretch = int((place[last] - place[first]).max()) + 1
     sides = torch.linspace(1.5, 8, 12, device=change.device) * size / stretch
