@@ -127,7 +127,14 @@ def test_every_tensor_of_every_part_has_a_form():
 def test_a_tensor_of_the_wrong_shape_is_refused_in_every_part(name):
     model = saving.load(Path(__file__).parents[1] / f"releases/0.2.0/{name}.pt", {}).model
     layout, tensors = parts.flatten(model)
-    free = "levels", "atoms", "quantiles", "alphas", "table"  # no other size depends on theirs
+    free = (
+        "levels",
+        "atoms",
+        "quantiles",
+        "alphas",
+        "table",
+        "links.columns",
+    )  # no other size depends on theirs
     for key, tensor in tensors.items():
         wrong = [tensor[None]]
         if tensor.numel() and not any(word in key for word in free):

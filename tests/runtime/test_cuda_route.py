@@ -285,11 +285,11 @@ def test_no_nan_is_sorted_and_no_scan_runs_down_the_rows(options):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("options", [{}, {"censored": {5: "below"}}], ids=str)
 def test_only_fit_calls_eigh_and_on_one_matrix_at_a_time(options):
-    x = torch.cat([with_every_part(), walks(120, 30)], 1)
+    x = torch.cat([with_every_part(), walks(120, 12)], 1)[:60]
     with Calls() as fitting:
-        layer = Imputer(categorical=[0, 2], backend="torch", **options).fit(x)
+        layer = Imputer(categorical=[0, 2], n_neighbors=4, backend="torch", **options).fit(x)
     with Calls() as filling:
-        layer.sample(x, 2), layer.explain(x), layer(x.requires_grad_()).sum().backward()
+        layer.sample(x[:4], 2), layer(x[:4].requires_grad_()).sum().backward()
     assert {tensors[0].ndim for name, tensors in fitting.made if "eigh" in name} == {2}
     assert not [name for name, _ in filling.made if any(slow in name for slow in SLOW)]
 

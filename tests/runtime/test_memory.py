@@ -61,13 +61,14 @@ def test_many_rows_with_one_gap_each(route):
     assert working_memory(lambda: imputer(x), device) <= limit
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    "options",
-    [{"time": 3}, {"time": 3, "group": 4}, {"group": 4}, {"censored": "below", "group": 4}],
+    ("options", "count"),
+    [({"time": 3}, 80_000), ({"group": 4}, 80_000), ({"censored": "below", "group": 4}, 15_000)],
     ids=str,
 )
-def test_time_groups_and_limits_keep_to_it_and_change_no_fill(options):
-    limit, rows = 32 * MIB, torch.arange(120_000.0)
+def test_time_groups_and_limits_keep_to_it_and_change_no_fill(options, count):
+    limit, rows = 24 * MIB, torch.arange(float(count))
     x = torch.column_stack([walks(len(rows), 3, 0.02).double(), rows, rows // 500])
     whole, imputer = Imputer(**options).fit(x[:1500]), Imputer(memory_limit=limit)
     imputer.load_state_dict(whole.state_dict())

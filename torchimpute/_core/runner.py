@@ -68,9 +68,7 @@ class Runner(NamedTuple):
             yield Window(batch, None, None)
         elif len(batch.x):
             assert batch.keys is not None
-            width, n_draws = len(self.stage.encoding.source), _n_draws(batch)
-            cells = sum(each.cells(width, n_draws, self.backend) for each in self.stage.contextual)
-            row_bytes = 8 * cost * (cells + 8 * width + 16)
+            row_bytes = cost * self.window_bytes(_n_draws(batch))
             size = max(1, memory_limit(self.options, self.device) // 2 // row_bytes)
             if len(batch.x) <= size:
                 yield Window(batch.to(self.device), None, None)
@@ -139,6 +137,12 @@ class Runner(NamedTuple):
         stage, width = self.stage, len(self.stage.encoding.source)
         own = sum(each.cells(n_gaps, n_draws, self.backend) for each in stage.row_wise)
         return 8 * (own + 8 * width * max(4, sum(each.n_estimates for each in stage.estimators)))
+
+    def window_bytes(self, n_draws: int) -> int:
+        """Likewise for one row of a window."""
+        width = len(self.stage.encoding.source)
+        cells = sum(each.cells(width, n_draws, self.backend) for each in self.stage.contextual)
+        return 8 * (cells + 8 * width + 16)
 
 
 def _n_draws(batch: Batch) -> int:

@@ -200,8 +200,11 @@ def _cells(stage: Stage, n_draws: int, n_gaps: int) -> int:
 
 
 def _draws_at_once(runner: Runner, rows: int) -> int:
-    """As many as leave room for a fair number of rows in a chunk."""
+    """As many as fit, since each further block of draws fills the rows anew.
+
+    There must be room for one row in a chunk, and for a tile or so of a series in a window.
+    """
     each = runner.row_bytes(1, 2) - runner.row_bytes(1, 1) + 8 * _cells(runner.stage, 1, 0)
-    return max(
-        1, memory_limit(runner.options, runner.device) // 8 // (each * min(max(rows, 1), 64))
-    )
+    if runner.stage.reach is not None:
+        each = max(each, min(rows, 2**13) * (runner.window_bytes(1) - runner.window_bytes(0)))
+    return max(1, memory_limit(runner.options, runner.device) // 8 // each)
