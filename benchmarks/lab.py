@@ -11,6 +11,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
+import torch
 from generators import with_gaps
 from problems import markdown
 from scipy import special, stats
@@ -60,7 +61,10 @@ def dropout(small: bool) -> None:
         imputer = Imputer(censored="below", group="condition").fit(table)
         ours, *draws = (
             np.log2(filled.to_numpy()[:, :-1])
-            for filled in (imputer(table), *imputer.sample(table, DRAWS))
+            for filled in (
+                imputer(table),
+                *imputer.sample(table, DRAWS, generator=torch.Generator().manual_seed(0)),
+            )
         )
         shift = -1.8 + 0.3 * np.random.default_rng(1).normal(size=logs.shape)
         shifted = np.nanmean(logs, 1, keepdims=True) + shift * np.nanstd(logs, 1, keepdims=True)

@@ -70,8 +70,8 @@ def main():
     for name, table in tables(args.data, args.rows).items():
         if name in (args.only or [name]):
             errors = np.array([compare(table, seed) for seed in range(args.seeds)])
-            doubt = (errors - errors[:, 1:2]).std(0, ddof=1) / np.sqrt(args.seeds)
-            cells = zip(errors.mean(0), doubt, strict=True)
+            standard_errors = (errors - errors[:, 1:2]).std(0, ddof=1) / np.sqrt(args.seeds)
+            cells = zip(errors.mean(0), standard_errors, strict=True)
             rows.append([name, *(f"{e:.3f}" + f" ± {d:.3f}" * bool(d) for e, d in cells)])
     print(markdown(["RMSE, ± the error of its difference from filling once", *WAYS], rows))
 

@@ -77,6 +77,12 @@ def pytest_runtest_setup(item):
         cpu.compile_kernels()
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """Draws without a generator use torch's global one, and a test must repeat in any order."""
+    torch.default_generator.manual_seed(0)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
 def device(request):
     return torch.device(request.param)

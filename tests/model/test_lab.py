@@ -52,7 +52,7 @@ def test_nobody_has_to_take_logs(route):
 def test_a_log_scale_has_gradients():
     truth = intensities(200, 4) / 2**20
     layer, x = Imputer().fit(truth), torch.tensor(truth[:3] * 1.01, requires_grad=True)
-    assert "encoding.warp.shift" in layer.state_dict()
+    assert "stages.stage.encoding.log.shift" in layer.state_dict()
     assert torch.autograd.gradcheck(lambda x: layer(x, ~torch.eye(3, 4, dtype=torch.bool)), x)
 
 
@@ -201,7 +201,6 @@ def test_zeros_in_columns_chosen_by_a_pattern(shell):
         ({"censored": {0: ("below", "x")}}, "side, limit"),
         ({"censored": {"lead": "below"}}, "censored names column 'lead'"),
         ({"censored": {0: "below"}, "categorical": [0]}, "not one of numbers"),
-        ({"censored": "below", "time": True}, "cannot go with time"),
     ],
     ids=str,
 )
@@ -243,3 +242,16 @@ def test_spectra_stay_exact_and_later_rows_are_served():
     assert (
         rmse(impute(x[60:], x[:60], bounds=None), truth[60:], x[60:]) < 0.02 * truth.std(0).mean()
     )
+
+
+def test_time_goes_with_censored():
+    rng, hours = np.random.default_rng(0), np.arange(600)
+    warmth = 10 * np.sin(hours / 9) + rng.normal(0, 0.1, 600)
+    lead = np.exp(warmth / 10 + rng.normal(0, 0.3, 600))
+    log = pd.DataFrame({"at": hours, "warmth": warmth, "lead": np.where(lead < 0.5, np.nan, lead)})
+    log.loc[hours % 20 == 7, "warmth"] = np.nan
+    options, low = {"time": "at", "censored": {"lead": ("below", 0.5)}}, log.lead.isna()
+    filled = impute(log, **options)
+    assert (filled.lead[low] <= 0.5).all() and abs(filled.warmth - warmth).max() < 0.5
+    run = low.groupby((~low).cumsum()).transform("sum")
+    assert impute(log, max_gap=3, **options).lead.isna().equals(low & (run > 3))

@@ -183,5 +183,5 @@ def some_stretches(keys: Keys, usual: float, most: int, length: int) -> Tensor:
     line = Timeline.of(keys, usual)
     index = torch.arange(len(line.first), device=line.first.device)
     start = index - (index - line.first) % length
-    luck = (to_uniform(mix(start, 0)) + line.stamp.isnan())[line.point]
-    return (luck <= luck.sort().values[most - 1]).nonzero()[:, 0]
+    chance = (to_uniform(mix(start, 0)) + line.stamp.isnan())[line.point]
+    return (chance <= chance.sort().values[most - 1]).nonzero()[:, 0]

@@ -49,13 +49,14 @@ def with_far_readings(stage: Stage, training: Training, method: Method) -> Stage
 def with_rules(stage: Stage, training: Training, method: Method) -> Stage:
     x, keys, options = training.x, training.batch.keys, training.options
     rules = Rules(unbounded(x) if options.bounds == "auto" else stage.encoding.bounds)
+    if keys is not None and options.max_gap is not None:
+        rules = rules.replace(max_gap=MaxGap.of(options, keys))
     if not method.blended:
         assert training.limits is not None
         return stage.replace(rules=rules.replace(side=training.limits.side.to(x.device)))
     if keys is not None:
         rules = rules.replace(
-            constants=UnitConstants.fit(x, keys, stage.reach or 0.0, options.causal),
-            max_gap=None if options.max_gap is None else MaxGap.of(options, keys),
+            constants=UnitConstants.fit(x, keys, stage.reach or 0.0, options.causal)
         )
     if stage.reference is None and (training.lasting or options.snap):  # the rows will be gone
         guessed = first_guesses(Runner(stage, options, training.backend), x, training.z)

@@ -63,7 +63,7 @@ class Builder:
         two, three = (_trace(function, example.repeat(count, 1)) for count in (2, 3))
         if [n.target for n in two.graph.nodes] != [n.target for n in three.graph.nodes]:
             raise NotImplementedError("its steps depend on the number of rows")
-        twins = dict(zip(two.graph.nodes, three.graph.nodes, strict=True))
+        pairs = dict(zip(two.graph.nodes, three.graph.nodes, strict=True))
         count, values = rows.size(0), dict[fx.Node, Any]()
 
         def general(mine: Any, other: Any) -> Any:
@@ -77,14 +77,14 @@ class Builder:
                 raise NotImplementedError("its sizes do not follow the number of rows")
             return count if mine == 2 else count * (mine // 2)
 
-        for node, twin in twins.items():
+        for node, other_node in pairs.items():
             if node.op == "placeholder":
                 values[node] = rows
             elif node.op == "get_attr":
                 values[node] = getattr(two, node.target)
             elif node.op == "output":
-                result = general(node.args, twin.args)[0]
-            elif (source := _reshaped(node)) and (shape := _free_shape(node, twin)):
+                result = general(node.args, other_node.args)[0]
+            elif (source := _reshaped(node)) and (shape := _free_shape(node, other_node)):
                 values[node] = values[source]
                 if _shape(source) != _shape(node):
                     values[node] = self.call(torch.reshape, values[source], shape)
@@ -93,10 +93,14 @@ class Builder:
                 shared = any(isinstance(own, Tensor) for own in pair)
                 values[node] = self.call(torch.matmul if shared else torch.bmm, *pair)
             elif scalars.would_round(node):
-                values[node] = scalars.exactly(self.call, node, general(node.args, twin.args))
+                values[node] = scalars.exactly(self.call, node, general(node.args, other_node.args))
             else:
-                kwargs = {key: general(own, twin.kwargs[key]) for key, own in node.kwargs.items()}
-                values[node] = self.call(node.target, *general(node.args, twin.args), **kwargs)
+                kwargs = {
+                    key: general(own, other_node.kwargs[key]) for key, own in node.kwargs.items()
+                }
+                values[node] = self.call(
+                    node.target, *general(node.args, other_node.args), **kwargs
+                )
         return result
 
     def finish(self, result: Any, name: str) -> fx.GraphModule:
@@ -141,9 +145,9 @@ def _factor(node: Any, values: dict[fx.Node, Any]) -> Any:
     return values[node]
 
 
-def _free_shape(node: fx.Node, twin: fx.Node) -> list[int]:
+def _free_shape(node: fx.Node, other_node: fx.Node) -> list[int]:
     """The node's shape with -1 for the size that follows the rows; empty if several do."""
-    shape = [a if a == b else -1 for a, b in zip(_shape(node), _shape(twin), strict=True)]
+    shape = [a if a == b else -1 for a, b in zip(_shape(node), _shape(other_node), strict=True)]
     return shape if shape.count(-1) <= 1 else []
 
 

@@ -14,7 +14,7 @@ from . import transfer
 
 CPU_MEMORY = 2**28
 CPU_CHUNK = 2**25  # for each thread; beyond it, malloc gives pages back and faults them in again
-CUDA_MEMORY = 2**33  # at most; a larger chunk would keep a card no busier
+CUDA_MEMORY = 2**33  # at most; a larger chunk would keep a GPU no busier
 
 Work = Callable[..., Sequence[Tensor]]
 

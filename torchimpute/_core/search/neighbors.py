@@ -8,8 +8,8 @@ copies.
 
 Where a shortlist cannot be proved to hold a row's nearest, a product in float64 makes another. It
 gives the least distance in each small group of donors, and the K nearest donors lie in the K
-groups with the least minima. That needs no proof, and so no word from the host, which is why a
-small batch on a card goes straight to it.
+groups with the least minima. That needs no proof, and so no wait for the host, which is why a
+small batch on a GPU goes straight to it.
 """
 
 import math
@@ -27,7 +27,7 @@ CACHED_PAIRS = 2**18  # a tile of distances that stays in a CPU's cache
 FEWEST_SCREENED = 1024  # donors; for fewer, one product in float64 is quicker
 SCARCEST = 0.25  # the least share of qualified donors that a first shortlist allows for
 RETRY = 4  # how many times longer a second shortlist is
-# A card waits for the host's word on a shortlist only in a batch with more than both of these.
+# A GPU waits for the host's check of a shortlist only in a batch with more than both of these.
 SMALL_BATCH, FEW_PAIRS = 1024, 2**26
 BARRED = 2.0**200  # infinite in float32
 INFINITE = 0x7F800000  # the bits of float32's infinity

@@ -1,4 +1,4 @@
-"""Distances in float32, which are quick and within a known doubt of the true ones.
+"""Distances in float32, which are quick and within a known distance of the true ones.
 
 About the donors' centre, d² = [w, -2wz, Σwz²] · [r², r, 1]. The first vector is a row's *factors*
 and the second a donor's *terms*. Their rounded product is the donor's *score*.
@@ -12,7 +12,7 @@ REACH = 2.0**40  # from the centre; within it, no score overflows
 
 
 def middle(donors: Tensor) -> Tensor:
-    """A centre about which products cancel little, even with a wild donor: a sample's medians."""
+    """A centre about which products cancel little, even with outliers: a sample's medians."""
     sample = donors[:: len(donors) // 63 + 1].sort(0).values
     return sample[len(sample) // 2]
 
@@ -46,8 +46,8 @@ def make_factors(z: Tensor, weights: Tensor) -> Tensor:
 def floor_under(scores: Tensor, z: Tensor, weights: Tensor) -> Tensor:
     """The least true d² of a donor with such a score or more, for centred rows."""
     # The products' sizes sum to at most 6(Σwz² + d²). Each is rounded 4 times, and then added.
-    norms, doubt = (weights * z * z).sum(1), 6 * (2 * z.shape[1] + 8) * 2.0**-24
-    floor = (scores - doubt * norms) / (1 + doubt) - 1e-30
+    norms, rounding = (weights * z * z).sum(1), 6 * (2 * z.shape[1] + 8) * 2.0**-24
+    floor = (scores - rounding * norms) / (1 + rounding) - 1e-30
     return floor.where((z * weights.sign()).abs().amax(1) <= REACH, -torch.inf)
 
 

@@ -16,7 +16,7 @@ from .tree import FAN, Tree, kd_order
 
 FEWEST_PRUNED = 2**15  # donors; for fewer, a product with all of them is as quick as the tree
 SEEDS = 6  # donors scanned for a first limit, for each one on the shortlist
-# For one step on one thread, to suit a CPU's caches. A card's steps are larger.
+# For one step on one thread, to suit a CPU's caches. A GPU's steps are larger.
 CPU_ROWS, CPU_DONORS, CPU_BYTES = 64, 2**16, 2**23
 CARD_ROWS = 1024
 

@@ -1,7 +1,7 @@
 """The donors in k-d order: leaves of 64, in branches of 16 leaves, each with its bounding box.
 
 Under any mask and weights, the distance to a box is a lower bound for the donors inside it. It
-rounds less than their scores do, so the doubt of a score covers it too.
+rounds less than their scores do, so the error bound of a score covers it too.
 """
 
 from typing import NamedTuple

@@ -1,1 +1,1 @@
-"""Kernels for NVIDIA cards. Importing any of them imports Triton."""
+"""Kernels for NVIDIA GPUs. Importing any of them imports Triton."""

@@ -39,7 +39,7 @@ def predict(estimator: LocalRidge, rows: Query) -> Prediction:
     table = rows.z.new_zeros(count, 5, width)
     launch(
         _vote, count, *near, solution.contiguous(), alpha.contiguous(), known, relevance, table,
-        SHARPNESS=estimator.sharpness, DOUBT=estimator.prior_votes, **tile,
+        SHARPNESS=estimator.sharpness, PRIOR_VOTES=estimator.prior_votes, **tile,
     )  # fmt: skip
     return unpack(table)
 
@@ -183,7 +183,7 @@ def _vote(
     z: tl.tensor, observed: tl.tensor, weights: tl.tensor, neighbors: tl.tensor, donors: tl.tensor,
     rows: tl.tensor, k: tl.tensor, n_gaps: tl.tensor, solution: tl.tensor, alpha: tl.tensor,
     known: tl.tensor, relevance: tl.tensor, table: tl.tensor,
-    SHARPNESS: tl.constexpr, DOUBT: tl.constexpr, MARGIN: tl.constexpr,
+    SHARPNESS: tl.constexpr, PRIOR_VOTES: tl.constexpr, MARGIN: tl.constexpr,
     width: tl.tensor, SIDE: tl.constexpr, K: tl.constexpr, GAPS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -214,6 +214,6 @@ def _vote(
     residuals = moved - prediction
     variance = _mean(residuals * residuals, taper)
     tl.store(cell, prediction, real)
-    tl.store(cell + width, prediction + _mean(residuals, votes) / (turnout + DOUBT), real)
+    tl.store(cell + width, prediction + _mean(residuals, votes) / (turnout + PRIOR_VOTES), real)
     tl.store(cell + 3 * width, variance / at_least(tl.sum(taper, 1, keep_dims=True), TINY), real)
     tl.store(cell + 4 * width, tl.load(alpha + row * n_gaps + m, real, 0.0), real)

@@ -35,7 +35,7 @@ class Tile(NamedTuple):
     registers: int  # for each thread on sm_90; at 128, one program adds while another multiplies
 
 
-# By padded width. Each fits the 99 KiB of shared memory that the smallest cards have.
+# By padded width. Each fits the 99 KiB of shared memory that the smallest GPUs have.
 TILES = {
     8: Tile(128, 64, 8, 3, 128),
     16: Tile(128, 64, 8, 3, 128),
