@@ -59,7 +59,7 @@ def test_older_stata_files_with_notes(shell, version):
 @pytest.mark.parametrize(("version", "order"), [(114, ">"), (119, "<")])
 @pytest.mark.parametrize(
     ("fill", "kind"),
-    [(100, "int8"), (104, "int16"), (-128, "int16"), (32_741, "int32"), (3e9, "double")],
+    [(100, "int8"), (104, "int32"), (-128, "int32"), (32_741, "int32"), (3e9, "double")],
 )
 def test_a_stata_byte_widens_and_keeps_its_codes(shell, version, order, fill, kind):
     frame = pd.DataFrame({"x": [1.5] * 4, "n": np.int8([11, 12, 13, 14]), "word": list("abcd")})
@@ -77,7 +77,7 @@ def test_a_stata_byte_widens_and_keeps_its_codes(shell, version, order, fill, ki
     assert out == {"x": [1.5] * 4, "n": [11, fill, "a", "z"], "word": list("abcd")}
     assert about.readstat_variable_types["n"] == kind
     assert pd.read_stata("out.dta")["n"].tolist()[:2] == ["least", fill]
-    assert ("Column 'n' is widened from byte to" in said) == (kind != "int8")
+    assert ("Column 'n' is widened" in said) == (kind != "int8")
 
 
 @pytest.mark.parametrize("more", [[], ["--add-indicator"]])
@@ -154,7 +154,7 @@ def test_spss_text_keeps_its_width(shell):
     assert about.variable_value_labels == labels
 
 
-def test_periods_become_their_first_days_in_other_formats(shell):
+def test_dates_in_any_display_format_stay_dates_and_periods_stay_counts(shell):
     days = pd.to_datetime(["1959-01-01", "2001-07-01", None])
     units = ["tm", "tq", "th", "tw", "td", "tc"]
     frame = pd.DataFrame({"x": [1.0, None, 1.0]} | dict.fromkeys(units, days))
@@ -162,8 +162,10 @@ def test_periods_become_their_first_days_in_other_formats(shell):
     data = Path("in.dta").read_bytes().replace(b"%td" + bytes(6), b"%tdDD/NN\0")
     Path("in.dta").write_bytes(data.replace(b"%tc" + bytes(6), b"%tcDD/NN\0"))
     shell("fill", "in.dta", "-o", "out.csv")
-    out, expected = pd.read_csv("out.csv", parse_dates=units), pd.read_stata("in.dta")
-    pd.testing.assert_frame_equal(out[units].astype("M8[s]"), expected[units].astype("M8[s]"))
+    dates, expected = units[4:], pd.read_stata("in.dta")
+    out = pd.read_csv("out.csv", parse_dates=dates)
+    pd.testing.assert_frame_equal(out[dates].astype("M8[s]"), expected[dates].astype("M8[s]"))
+    assert out[units[:4]][:2].to_numpy().tolist() == [[-12, -4, -2, -52], [498, 166, 83, 2157]]
     shell("fill", "in.dta", "-o", "draws.dta", "--draws=1")
     pd.testing.assert_frame_equal(pd.read_stata("draws.dta")[units], expected[units])
     seconds = (days[1].date() - datetime.date(1582, 10, 14)).total_seconds()
@@ -186,10 +188,10 @@ def test_a_stata_file_no_longer_claims_an_order_that_a_fill_breaks(shell, versio
         assert Path("out.dta").read_bytes()[at] == sorted_by
 
 
-@pytest.mark.parametrize(("version", "size"), [(117, 4), (118, 2), (119, 3)])
-def test_a_filled_strl_refers_to_no_later_cell(shell, version, size):
+@pytest.mark.parametrize("version", [117, 118, 119])
+def test_a_filled_strl_refers_to_no_later_cell(shell, version):
     whole = pd.DataFrame(
-        {"a": ["a" * 3000, "b", "new"] * 4, "b": ["b", "c", "d"] * 4, "k": list("pqr") * 4}
+        {"a": ["a" * 3000, "b", "new"] * 4, "b": ["b", "c", "d" * 3000] * 4, "k": list("pqr") * 4}
     )
     whole.to_csv("all.csv", index=False)
     gappy = whole.replace({"a": {"new": ""}})
@@ -200,11 +202,17 @@ def test_a_filled_strl_refers_to_no_later_cell(shell, version, size):
     )
     pd.testing.assert_frame_equal(pd.read_stata("out.dta"), whole)
     data, cells = Path("out.dta").read_bytes(), []
+    size, width = (
+        {b"118": 2, b"119": 3}[data[28:31]],
+        (data.index(b"</data>") - data.index(b"<data>") - 6) // 12,
+    )
     for row, j in np.ndindex(12, 2):
-        number = int.from_bytes(data[data.index(b"<data>") + 6 + 17 * row + 8 * j :][:8], "little")
+        number = int.from_bytes(
+            data[data.index(b"<data>") + 6 + width * row + 8 * j :][:8], "little"
+        )
         cells.append(((row + 1, j + 1), divmod(number, 256**size)))
     assert all(target <= own for own, target in cells)
-    heads = re.findall(rb"GSO(.{4})(.{%d})" % (8 if version > 117 else 4), data, re.S)
+    heads = re.findall(rb"GSO(.{4})(.{8})", data, re.S)
     stored = [(int.from_bytes(o, "little"), int.from_bytes(v, "little")) for v, o in heads]
     assert stored == [own for own, target in cells if own == target]
 
@@ -213,31 +221,28 @@ def test_a_stata_text_widens_for_a_longer_fill(shell):
     pd.DataFrame({"k": ["a", "longer", "ж"] * 3, "x": [1, 5, 9] * 3}).to_csv("all.csv", index=False)
     flags = "--reference=all.csv", "--method=knn", "--n-neighbors=2"
     pd.DataFrame({"k": ["a", ""], "x": [1, 5]}).to_stata("in.dta", write_index=False)
-    assert "from str1 to str6" in shell("fill", "in.dta", "-o", "out.dta", *flags).err
+    assert "'k' is widened" in shell("fill", "in.dta", "-o", "out.dta", *flags).err
     assert pd.read_stata("out.dta").to_dict("list") == {"k": ["a", "longer"], "x": [1, 5]}
     pd.DataFrame({"k": ["a", ""], "x": [1, 9]}).to_stata("in.dta", write_index=False)
-    assert "write CSV or Parquet" in shell.refuses("fill", "in.dta", "-o", "out.dta", *flags)
-    shell("fill", "in.dta", "-o", "out.csv", *flags)
-    assert pd.read_csv("out.csv")["k"].tolist() == ["a", "ж"]
+    shell("fill", "in.dta", "-o", "out.dta", *flags)
+    assert pd.read_stata("out.dta")["k"].tolist() == ["a", "ж"]
 
 
 @pytest.mark.parametrize("version", [117, 118])
-def test_stata_notes_are_never_lost_for_new_columns(shell, version):
-    survey(None).astype(float).to_stata("in.dta", write_index=False, version=version)
+@pytest.mark.parametrize("flag", ["--std", "--bounds=200,200"])
+def test_stata_notes_are_never_lost_by_writing_anew(shell, version, flag):
+    survey(None).astype({"q1": "Int8"}).to_stata("in.dta", write_index=False, version=version)
     size = 129 if version > 117 else 33
     note = b"_dta".ljust(size, b"\0") + b"note1".ljust(size, b"\0") + b"first wave\0"
     note = b"<ch>" + len(note).to_bytes(4, "little") + note + b"</ch>"
     data = bytearray(Path("in.dta").read_bytes())
     np.frombuffer(data, "<u8", 14, data.index(b"<map>") + 5)[9:] += len(note)
     Path("in.dta").write_bytes(data.replace(b"<characteristics>", b"<characteristics>" + note))
-    if version == 117:
-        assert "(notes and settings)" in shell.refuses("fill", "in.dta", "-o", "in.dta", "--std")
-        assert "only in the input: notes" in shell("fill", "in.dta", "-o", "out.dta", "--std").err
-    else:
-        shell("fill", "in.dta", "-o", "in.dta", "--std")
-        assert note in Path("in.dta").read_bytes()
-        for out in (pd.read_stata("in.dta"), pyreadstat.read_dta("in.dta")[0]):
-            assert list(out) == ["q1", "age", "q1_std", "age_std"] and out.notna().all(axis=None)
+    assert "(notes and settings)" in shell.refuses("fill", "in.dta", "-o", "in.dta", flag)
+    assert "only in the input: notes" in shell("fill", "in.dta", "-o", "out.dta", flag).err
+    assert pd.read_stata("out.dta").notna().all(axis=None)
+    shell("fill", "in.dta", "-o", "in.dta")
+    assert note in Path("in.dta").read_bytes() and pd.read_stata("in.dta").notna().all(axis=None)
 
 
 @pytest.mark.parametrize(("suffix", "length"), [("dta", 32), ("sav", 64)])

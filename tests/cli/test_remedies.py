@@ -76,7 +76,6 @@ FLAGS = {
     "stray column": (f'"a, kg",b\n{ROWS}oops,9\n8,\n', """--exclude '"a, kg"'""", "\n8,6\n"),
     "stray line": (f"a,b\n1,oops\n{ROWS}8,\n", "--ignore-lines 2", FILLED),
     "footer": ("k,b\nx,2\nx,2\nIsle of Man,\n", "--ignore-lines 0", "Man,2\n"),
-    "total": ("a,b\n" + "900,2\n" * 9 + "8100,\n", "--ignore-lines 0", "8100,2\n"),
     "NA as a value": ("k,b\n" + "x,1\ny,9\n" * 4 + "NA,1\n,9\n", "--na NA", "x,1\ny,9\n"),
     "placeholder": ("k,b\n" + "x,1\ny,9\n" * 6 + "\\N,1\n", r"--na 'k=\N'", "y,9\nx,1\n"),
     "dashes": ("k,b\n" + "x,1\ny,9\n" * 6 + "--,1\n", "--na k=--", "y,9\nx,1\n"),
@@ -163,8 +162,6 @@ ACTIONS = [
     case("fill in.json -o out.csv", "or save it as .csv", FILL, before=[{"in.json": "{}"}]),
     case("fill in.parquet -o out.csv", "pass --na=inf", "fill in.parquet -o out.csv --na=inf",
          before=[{"in.parquet": FRAME.fillna(np.inf)}]),
-    case(f"{FILL} --columns a,b", "both look like names", f"{FILL} --columns a,b --skip 1",
-         before=[{"in.csv": "size,\n" + TABLE}]),
     # Columns
     case(FILL, "name it in --categorical or", f"{FILL} --categorical b", before=[TICKED],
          ending="8,+\n"),

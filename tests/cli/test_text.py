@@ -13,7 +13,6 @@ from shell import as_text, cells_of
 import torchimpute
 from torchimpute.cli import source
 from torchimpute.cli.formats.records import Dialect
-from torchimpute.cli.formats.totals import ColumnSum, find_total
 
 
 def people():
@@ -238,28 +237,6 @@ def test_the_summary_points_at_likely_mistakes(shell, text, words):
     assert words in shell.fill(text)[1]
 
 
-@pytest.mark.parametrize("place", [1, 20, 99])
-@pytest.mark.parametrize("label", ["", "Yhteensä", "合計"])
-def test_a_row_that_adds_up_the_others_is_no_data(shell, filled, label, place):
-    sums = [sum(float(row[j] or 0) for row in ROWS[1:]) for j in (3, 4)]
-    with_total = insert(place, f",{label},,{sums[0]:.2f},{sums[1] + 0.1:.1f},\n")
-    out, said = shell.fill(with_total(ROWS))
-    assert out == with_total(filled) and f"Line {min(place, len(ROWS)) + 1} adds up" in said
-
-
-def test_chance_makes_no_total_of_a_large_row():
-    rng, found = np.random.default_rng(0), 0
-    for _ in range(2000):
-        shape = rng.integers(4, 30), rng.integers(1, 5)
-        size = rng.lognormal(rng.uniform(-1, 5), 2, (shape[0], 1))
-        table, sums = (size * rng.lognormal(0, 0.3, shape)).round(), []
-        for column in table.T:
-            sums.append(ColumnSum())
-            sums[-1].add(column, range(1, len(table) + 1))
-        found += find_total((own, 0) for own in sums) is not None
-    assert found == 0
-
-
 def test_an_empty_row_above_the_header_is_no_row_of_the_table(shell):
     Path("in.csv").write_text(",\na,b\n1,2\n,\n1,\n")
     shell("fill", "in.csv", "-o", "out.parquet")
@@ -277,11 +254,6 @@ def test_a_status_letter_is_noted_and_stays_where_its_column_is_not_filled(shell
 def test_numbers_in_groups_of_digits_are_no_header(shell):
     text = "1.234,5;x\n" + "".join(f"2.00{i},5;y{i % 2}\n" for i in range(8))
     assert "no header" in shell.fill(text, "--thousands=.")[1]
-
-
-def test_a_doubling_series_has_no_total(shell):
-    text = "dose,effect\n" + "".join(f"{2**i},5\n" for i in range(15))
-    assert shell.fill(text + "32768,\n")[0] == text + "32768,5\n"
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,6 @@ from .cells import Cells, Notation, Profile, as_exact, exact_type, three_digits
 from .layout import HEAD, find_dialect, find_layout, is_blank
 from .misreadings import find_decimal, refuse_strays, refuse_thousands, words_to_keep
 from .records import Record
-from .totals import ColumnSum, find_total
 from .values import as_text_takes
 
 BATCH_CHARACTERS = 2**24
@@ -45,7 +44,6 @@ class TextFile(Source):
         self._words: dict[str, set[str]] = {}  # by column, default markers that are categories
         self._exact: dict[str, pa.DataType] = {}
         self._empty_rows: list[int] = []  # for each, the rows of data above it
-        self._total_line: int | None = None  # of a row that adds up the others
         given = (text.strip() for na in flags.na for text in (na, na.rpartition("=")[2]))
         self.layout = layout = find_layout(self.head(), flags, {"", *self._defaults, *given})
         self.names, self.named = layout.names, layout.header is not None
@@ -205,7 +203,7 @@ class TextFile(Source):
         for record in self.records(layout.skip):
             batch.records.append(record)
             size += len(record.raw)
-            if record.line in (layout.header, self._total_line) or is_blank(record):
+            if record.line == layout.header or is_blank(record):
                 apart = record.line != layout.header and bool(batch.data or footer)
             elif record.line in self.totals or layout.could_be_footer(record, apart):
                 footer.append(record)
@@ -245,14 +243,13 @@ class TextFile(Source):
             return self._profiles
         profiles, quoted = {name: Profile() for name in names}, set[str]()
         others = {name: Profile() for name in self.names if name not in profiles}
-        sums, self.rows, self._empty_rows = {name: ColumnSum() for name in names}, 0, []
+        self.rows, self._empty_rows = 0, []
         with reading(self.label), bar(self.flags, "reading") as progress:
             ambiguous = {} if self.decimal else self._find_marks()
             for batch in self.batches():
                 lines = [record.line for record in batch.data]
                 for name, cells in self._read(batch, names).items():
                     profiles[name].add(cells, lines, self.decimal)
-                    sums[name].add(cells.numbers, lines)
                 if any(own.words and own.markers["NA"] for own in profiles.values()):
                     # Whether that is a value depends on how the whole file writes its gaps.
                     quoted.update(self._quoting_na(batch))
@@ -268,8 +265,6 @@ class TextFile(Source):
             for j, (line, cell) in ambiguous.items():
                 if self.names[j] in profiles:
                     refuse_thousands(line, cell, self.dialect.sep, profiles[self.names[j]])
-        if self._sets_total_aside(sums, profiles):
-            return self._profile(names)
         if empty := len(self._empty_rows):
             self.notes.append(f"Rows with nothing in any cell stay empty: {empty:,}.")
         if self._footer:
@@ -310,17 +305,6 @@ class TextFile(Source):
         if self.decimal == sep:
             self.notes.append("Commas inside quoted numbers are decimal marks (--decimal).")
         return ambiguous
-
-    def _sets_total_aside(self, sums: dict[str, ColumnSum], profiles: dict[str, Profile]) -> bool:
-        if self._total_line or 0 in self.flags.ignore_lines:
-            return False
-        self._total_line = find_total((own, profiles[name].places) for name, own in sums.items())
-        if self._total_line:
-            self.notes.append(
-                f"Line {self._total_line} adds up the other rows, so it is not read or filled; "
-                "pass --ignore-lines 0 if it is data."
-            )
-        return self._total_line is not None
 
     def _quoting_na(self, batch: Batch) -> Iterator[str]:
         """The columns that have "NA" in quotes, in the first rows where any has."""

@@ -12,15 +12,17 @@ import pyarrow as pa
 
 from ..._extras import require
 from ..._tables.columns import DATES, listing
-from ..filling import BatchFiller
 from ..source import Source, decoding
 from .packed import scratch_failures
-from .periods import PERIOD, first_days
 from .typed import Typed
 from .values import simple_values, without_durations
 
 TYPES = {"float": "float32"}  # where ReadStat's name for a type is not Arrow's
-UNDATED = re.compile(r"[AF]\d|%-?[\d.]+[efgs]|\$|BEST|$")  # the usual formats of numbers and text
+# Display formats: the usual ones of numbers and text, and dates that ReadStat does not know.
+UNDATED = re.compile(r"[AF]\d|%-?[\d.]+[efgs]|\$|BEST|$")
+DAY = re.compile(r"%-?t?d|(QYR|MOYR|WKYR)\d")
+MOMENT = re.compile(r"%-?t[cC]")
+STATA_TIME = re.compile(r"%-?t")  # also weeks, months and quarters, which stay counts from 1960
 
 
 class Labelled(Typed):
@@ -50,7 +52,7 @@ class Labelled(Typed):
         self.ordinal = [n for n in self.nominal if self.about.variable_measure[n] == "ordinal"]
 
     def survey(self, names: list[str], categorical: Collection[str]) -> dict[str, str]:
-        periods = [name for name in names if self._is_dated(name) and name not in categorical]
+        periods = [n for n in names if STATA_TIME.match(self._format(n)) and n not in categorical]
         return super().survey(names, categorical) | dict.fromkeys(periods, DATES)
 
     def with_gaps(self, name: str, column: pa.ChunkedArray, start: int) -> pa.ChunkedArray:
@@ -63,16 +65,6 @@ class Labelled(Typed):
         if not self.flags.no_default_na:
             return None
         return np.column_stack([self._kept(name)[start : start + count] for name in names])
-
-    def filled(self, filler: BatchFiller) -> Iterator[pa.Table]:
-        """Another format would not know a count of months from any other number."""
-        counts = [n for n in self.names if not pa.types.is_temporal(self.table[n].type)]
-        periods = [name for name in counts if self._is_dated(name) and name not in filler.names]
-        for table in super().filled(filler):
-            for name in periods:
-                days = first_days(table[name], self._format(name))
-                table = table.set_column(self.names.index(name), name, days)
-            yield table
 
     def losses(self, kind: type[Source], filled: Collection[str]) -> list[str]:
         if kind is type(self):
@@ -91,9 +83,6 @@ class Labelled(Typed):
     def _format(self, name: str) -> str:
         return self.about.original_variable_types[name] or ""
 
-    def _is_dated(self, name: str) -> bool:
-        return bool(PERIOD.match(self._format(name)))
-
     def _column(self, name: str) -> pa.Array:
         kind, cells = self.about.readstat_variable_types[name], self.cells[name]
         codes = {letter: f".{letter}" for letter in self.about.missing_user_values.get(name, ())}
@@ -109,8 +98,13 @@ class Labelled(Typed):
 
     def _times(self) -> dict[str, pa.Array]:
         """The columns that ReadStat reads as dates or times, in a second pass without the codes."""
-        names, found = [name for name in self.cells if not UNDATED.match(self._format(name))], {}
-        for name, cells in self.load(usecols=names)[0].items() if names else ():
+        names = [name for name in self.cells if not UNDATED.match(self._format(name))]
+        formats, found = set(map(self._format, names)), {}
+        extra = {
+            "extra_date_formats": list(filter(DAY.match, formats)),
+            "extra_datetime_formats": list(filter(MOMENT.match, formats)),
+        }
+        for name, cells in self.load(usecols=names, **extra)[0].items() if names else ():
             times = pa.array(cells, from_pandas=True)
             if pa.types.is_time(times.type) and self.program != "Stata":  # which has no durations
                 seconds = self._column(name).to_pylist()
@@ -145,9 +139,10 @@ class Labelled(Typed):
             keywords["column_labels"] = keywords.get("column_labels", {}) | long
             origin.notes.append(f"Shortened, with the full name as a label: {listing([*long])}.")
         series = {names[n]: pandas.Series(*_storable(c, table[n].type)) for n, c in columns.items()}
+        keywords |= cls.settings(series, suffix)
         with scratch_failures(origin.flags.output):
-            data = cls._bytes_of(pandas.DataFrame(series), keywords | cls.settings(series, suffix))
-        file.write(own.completed(data) if own else data)
+            data = cls._bytes_of(pandas.DataFrame(series), keywords)
+        file.write(data)
 
     @classmethod
     def settings(cls, names: Collection[str], suffix: str) -> dict[str, Any]:
@@ -157,10 +152,6 @@ class Labelled(Typed):
     def uncopied(self) -> list[str]:
         """What this file holds that would be missing from one written anew."""
         return []
-
-    def completed(self, written: bytes) -> bytes:
-        """What ReadStat wrote from this file, with whatever can be added back."""
-        return written
 
     def labels(self, same_format: bool) -> dict[str, Any]:
         """What a writer takes of this file's metadata."""

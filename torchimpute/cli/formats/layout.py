@@ -106,12 +106,6 @@ def find_layout(head: list[Record], flags: Namespace, markers: Container[str]) -
             f"line {head[0].line} looks like a title, but no header follows it; pass --skip "
             f"{first.line - 1} if it is one, or else --skip 0 and perhaps --sep"
         )
-    if named and flags.skip is None and _is_above_header(first, body, markers):
-        raise ValueError(
-            f"lines {first.line} and {body[0].line} both look like names; pass --skip "
-            f"{body[0].line - 1} if the second is the header, or --ignore-lines {body[0].line} if "
-            "the first is"
-        )
     if titles:
         notes.append(f"The header is on line {first.line}; what is above is not read.")
     if named:
@@ -181,18 +175,6 @@ def _is_header(first: Record, body: list[Record], markers: Container[str]) -> bo
             f"line {first.line} could be column names or data; pass --header or --no-header"
         )
     return bool(words) or (not numbers and 2 * repeats <= texts)
-
-
-def _is_above_header(first: Record, body: list[Record], markers: Container[str]) -> bool:
-    """Whether the next row names columns of numbers that `first` leaves without a name."""
-    unnamed = [j for j, cell in enumerate(first.cells[:HEAD_COLUMNS]) if j and not cell.strip()]
-    for j in unnamed if body and all(map(str.strip, body[0].cells)) else ():
-        cells = [record.cells[j].strip() if j < len(record.cells) else "" for record in body]
-        below = [cell for cell in cells[1:] if cell not in markers]
-        is_name = cells[0] not in markers and not NUMERAL.fullmatch(cells[0])
-        if is_name and 2 * len(below) > len(body) and all(map(NUMERAL.fullmatch, below)):
-            return True
-    return False
 
 
 def _are_labels(numbers: list[tuple[float, list[float]]]) -> bool:

@@ -1,15 +1,33 @@
-"""Stata. Fills go into a copy of the file's bytes, since writers lose types, notes and settings."""
+"""Stata. ReadStat's writer loses storage types, notes and settings.
 
-from typing import Any, BinaryIO
+So fills that fit their cells are set in a copy of the file's bytes, and only a file that needs
+wider or further columns is written anew.
+"""
+
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from ..._tables.arrow import scatter
 from ..filling import BatchFiller
-from ..source import decoding
-from . import dta
 from .labelled import Labelled
 
-OLDEST = 113  # the release of the format that came with Stata 8
+# NumPy's type for each storage type's code, up to Stata 12 and after it. Any other code is the
+# width of a text. A strL (V8) refers to a text that is stored elsewhere in the file.
+OLD_TYPES = {251: "i1", 252: "i2", 253: "i4", 254: "f4", 255: "f8"}
+TYPES = {65530: "i1", 65529: "i2", 65528: "i4", 65527: "f4", 65526: "f8", 32768: "V8"}
+MISSING_CODES = 27  # the largest integers of each type stand for ., and .a to .z
+
+
+class Contents(NamedTuple):
+    """The arrays are views of the file's bytes."""
+
+    records: np.ndarray
+    sorted_by: np.ndarray  # columns, numbered from 1, up to the first 0
+    encoding: str
+    has_notes: bool  # or settings such as svyset; Stata calls both "characteristics"
 
 
 class StataFile(Labelled):
@@ -20,70 +38,94 @@ class StataFile(Labelled):
     def labels(self, same_format: bool) -> dict[str, Any]:
         found = super().labels(same_format)
         if same_format:
-            codes = {name: list(own) for name, own in self.about.missing_user_values.items()}
-            for name, own in self.about.variable_value_labels.items():
-                codes[name] = sorted(
-                    {*codes.get(name, ()), *(k for k in own if isinstance(k, str))}
-                )
-            found["missing_user_values"] = {name: own for name, own in codes.items() if own}
+            codes = {name: set(own) for name, own in self.about.missing_user_values.items()}
+            for name, labels in self.about.variable_value_labels.items():
+                codes.setdefault(name, set()).update(key for key in labels if isinstance(key, str))
+            found["missing_user_values"] = {name: sorted(own) for name, own in codes.items() if own}
+            self.notes.append("The Stata file is written anew, with numbers as long or double.")
         return found
 
     def uncopied(self) -> list[str]:
-        old, about = self._bytes(), self.about
-        lost = ["notes and settings"] * (not old.is_current and bool(old["characteristics"]))
-        unused = about.value_labels.keys() - about.variable_to_label.values()
-        return lost + ["value labels that no column uses"] * bool(unused)
-
-    def completed(self, written: bytes) -> bytes:
-        """With the notes, and the settings such as svyset, that ReadStat leaves out."""
-        old, new = self._bytes(), dta.Dta(written)
-        self.notes.append("A Stata file with new columns stores its numbers as long or double.")
-        if not old.is_current:
-            return written
-        return new.replace({"characteristics": old["characteristics"]})
+        lost = []
+        if self._contents(bytearray(self.path.read_bytes())).has_notes:
+            lost.append("notes and settings")
+        if self.about.value_labels.keys() - self.about.variable_to_label.values():
+            lost.append("value labels that no column uses")
+        return lost
 
     def rewrite(self, file: BinaryIO, filler: BatchFiller, suffix: str) -> None:
-        if filler.added:
+        if filler.added or self.untyped:
             return super().rewrite(file, filler, suffix)
-        old, long_texts, changed = self._bytes(), dict[tuple[int, int], str](), set[int]()
-        with decoding("a Stata file"):
-            columns, sections = old.columns(), dict[str, bytes]()
-        stored = columns.copy()
-        for _, filled, start in self.fills(self.parts, filler.names, filler):
-            for name, rows, fills in filled.changes:
-                changed.add(j := self.names.index(name))
-                if columns[j].dtype == dta.LONG_TEXT:
-                    places = ((row, j) for row in (start + rows).tolist())
-                    long_texts.update(zip(places, fills.to_pylist(), strict=True))
-                    continue
-                values = fills.to_numpy(zero_copy_only=False)
-                if columns[j].dtype.kind == "S":
-                    values = self._encoded(name, values, old)
-                columns[j] = dta.widened(columns[j], values)
-                columns[j][start + rows] = values
-        for name, before, after in zip(self.names, stored, columns, strict=True):
-            if before.itemsize != after.itemsize:
-                self.note_widening(name, dta.type_name(before), dta.type_name(after))
-        if long_texts:
-            with decoding("a Stata file"):
-                sections["strls"] = old.set_long_texts(columns, long_texts)
-        if changed.intersection(old.sorted_by()):  # gaps sort last, and their fills do not
-            sections["sortlist"] = bytes(len(old["sortlist"]))
-        file.write(old.replace(sections | old.storing(columns)))
+        changes = [
+            (name, start + rows, fills)
+            for _, filled, start in self.fills(self.parts, filler.names, filler)
+            for name, rows, fills in filled.changes
+        ]
+        data = bytearray(self.path.read_bytes())
+        records, sorted_by, encoding, _ = self._contents(data)
+        for name, rows, fills in changes:
+            if records[name].dtype.kind == "V":
+                cells = self._shared_texts(name, records[name], rows, fills)
+            elif (cells := _as_cells(fills, records[name].dtype, encoding)) is None:
+                self.notes.append(f"Column {name!r} is widened, to hold its fills.")
+            if cells is None:
+                return self._write_anew(file, changes)
+            records[name][rows] = cells
+            if self.names.index(name) + 1 in sorted_by:  # gaps sort last, and their fills do not
+                sorted_by[:] = 0
+        file.write(data)
 
-    def _bytes(self) -> dta.Dta:
-        data = self.path.read_bytes()
-        if not data.startswith(b"<") and data[0] < OLDEST:
+    def _shared_texts(
+        self, name: str, column: np.ndarray, rows: np.ndarray, fills: pa.Array
+    ) -> np.ndarray | None:
+        """An empty strL cell may share the text of a cell above it, but not of one below."""
+        first = pc.index_in(fills, self.table[name].combine_chunks()).fill_null(self.rows)
+        valid = (first.to_numpy() < rows).all() and not any(column[rows].tobytes())
+        return column[first.to_numpy()] if valid else None
+
+    def _write_anew(self, file: BinaryIO, changes: list[tuple[str, np.ndarray, pa.Array]]) -> None:
+        columns = {name: self.table[name] for name in self.names}
+        for name, rows, fills in changes:
+            columns[name] = scatter(columns[name], rows, fills)
+        self.write(iter([pa.table(columns)]), file, ".dta", self)
+
+    def _contents(self, data: bytearray) -> Contents:
+        """The offsets are those of Stata's `help dta`."""
+        width = len(self.names)
+        if data.startswith(b"<stata_dta>"):  # from Stata 13 on, a map gives each section's place
+            order, release = "<" if b"<byteorder>LSF" in data[:80] else ">", int(data[28:31])
+            at = np.frombuffer(data, f"{order}u8", 14, data.index(b"</header><map>") + 14).tolist()
+            codes = np.frombuffer(data, f"{order}u2", width, at[2] + len("<variable_types>"))
+            kinds = [TYPES.get(code, f"S{code}") for code in codes]
+            sort, start = at[4] + len("<sortlist>"), at[9] + len("<data>")
+            has_notes = data.startswith(b"<characteristics><ch>", at[8])
+        elif (release := data[0]) >= 113:
+            order = "<" if data[1] == 2 else ">"
+            kinds = [OLD_TYPES.get(code, f"S{code}") for code in data[109 : 109 + width]]
+            sort, start = 109 + 34 * width, 111 + width * (162 if release == 113 else 199)
+            has_notes = bool(data[start])
+            while data[start]:  # each note states its length, and five zeros follow the last
+                start += 5 + int(np.frombuffer(data, f"{order}u4", 1, start + 1)[0])
+            start += 5
+        else:
             raise ValueError(f"{self.label} is from before Stata 8; write it as CSV or Parquet")
-        return dta.Dta(data)
+        record = np.dtype([(n, order + kind) for n, kind in zip(self.names, kinds, strict=True)])
+        return Contents(
+            np.frombuffer(data, record, self.rows, start),
+            np.frombuffer(data, f"{order}u{4 if release > 118 else 2}", width, sort),
+            "utf-8" if release > 117 else "cp1252",
+            has_notes,
+        )
 
-    def _encoded(self, name: str, texts: np.ndarray, old: dta.Dta) -> np.ndarray:
-        encoded = np.char.encode(texts.astype(str), old.encoding, "ignore")
-        if encoded.itemsize > old.longest_text or any(
-            np.char.decode(encoded, old.encoding) != texts
-        ):
-            raise ValueError(
-                f"{self.label}: a fill has more or other characters than column {name!r} can hold "
-                "in this version of Stata; write CSV or Parquet"
-            )
-        return encoded
+
+def _as_cells(fills: pa.Array, dtype: np.dtype[Any], encoding: str) -> np.ndarray | None:
+    """The fills as a column of this type stores them, or None if it cannot."""
+    values = fills.to_numpy(zero_copy_only=False)
+    if dtype.kind == "S":
+        cells = np.char.encode(values.astype(str), encoding, "ignore").astype(dtype)
+        return cells if (np.char.decode(cells, encoding, "ignore") == values).all() else None
+    if dtype.kind == "i":
+        most = np.iinfo(dtype).max
+        return values if -most <= values.min() and values.max() <= most - MISSING_CODES else None
+    # The upper half of a float's range stands for missing values.
+    return values if np.abs(values).max() <= np.finfo(dtype).max / 2 else None

@@ -33,7 +33,7 @@ class TooNarrow(RuntimeError):
 class Typed(Source):
     schema: pa.Schema  # of all the columns, and wide enough for every part
     parts: Sequence[Any]
-    _untyped: Collection[str] = ()  # empty columns that the model fills with text
+    untyped: Collection[str] = ()  # empty columns that the model fills with text
     _whole: Collection[str] | None = None  # columns whose type has fractions, and whose values none
     _wider: Mapping[str, pa.DataType] = {}  # the types that fills have turned out to need
 
@@ -65,8 +65,8 @@ class Typed(Source):
     def match(self, columns: list[Column]) -> list[Column]:
         texts = [str(c.name) for c in columns if c.categories and isinstance(c.categories[0], str)]
         odd = [name for name in texts if pa.types.is_primitive(self.schema.field(name).type)]
-        self._untyped = self._empty(odd)  # pandas stores a column of nothing as floats
-        if odd := [name for name in odd if name not in self._untyped]:
+        self.untyped = self._empty(odd)  # pandas stores a column of nothing as floats
+        if odd := [name for name in odd if name not in self.untyped]:
             raise ValueError(
                 f"{self.label}: column {odd[0]!r} has type {self.schema.field(odd[0]).type}, and "
                 "the model has text there; convert the column to text"
@@ -139,7 +139,7 @@ class Typed(Source):
         """The schema with the new columns, and types that can hold the fills."""
         types = {}
         for name, column in zip(filler.names, filler.columns, strict=True):
-            untyped = name in self._untyped
+            untyped = name in self.untyped
             if name in filler.wanted and (untyped or pa.types.is_null(stored.field(name).type)):
                 types[name] = self.schema.field(name).type
                 if untyped or pa.types.is_null(types[name]):
@@ -149,12 +149,11 @@ class Typed(Source):
             both = [pa.schema({name: own}), pa.schema({name: wider})]
             types[name] = pa.unify_schemas(both, promote_options="permissive").field(0).type
             if types[name] != own:
-                self.note_widening(name, own, types[name])
+                self.notes.append(
+                    f"Column {name!r} is widened from {own} to {types[name]}, to hold its fills."
+                )
         schema = with_types(stored, types)
         return pa.schema([*schema, *starmap(pa.field, filler.added.items())], schema.metadata)
-
-    def note_widening(self, name: str, old: object, new: object) -> None:
-        self.notes.append(f"Column {name!r} is widened from {old} to {new}, to hold its fills.")
 
     def kept(self, names: list[str], start: int, count: int) -> np.ndarray | None:
         """The gaps in these rows that must not be filled."""
