@@ -9,11 +9,12 @@ from torch import Tensor
 
 from . import metrics
 from ._core.holdout.holdout import Holdout
-from ._tables.columns import Column, Label, printable
+from ._tables.columns import Column, Label, aligned, printable
 
 OURS = "torchimpute"
 TITLES = {"knn": "KNN"}
 MEASURES = ("rmse", "pac", "dac", "coverage", "wrong", "bias")
+IN_UNITS = ("rmse", "bias")  # of their column; the others are percentages
 
 Record = dict[str, Any]
 
@@ -51,7 +52,7 @@ def overall(scores: list[Record], spreads: Mapping[Label, float], by_gaps: bool)
     """For each method, the mean over columns, weighted by their gaps or by their hidden cells."""
 
     def pool(own: list[Record], key: str) -> float | None:
-        scaled, power = key in ("rmse", "bias"), 2 if key == "rmse" else 1
+        scaled, power = key in IN_UNITS, 2 if key == "rmse" else 1
         own = [s for s in own if s.get(key) is not None and (spreads[s["column"]] or not scaled)]
         weight = "gaps" if by_gaps and any(s["gaps"] for s in own) else "hidden"
         values = [
@@ -59,14 +60,13 @@ def overall(scores: list[Record], spreads: Mapping[Label, float], by_gaps: bool)
         ]
         return (sum(values) / sum(s[weight] for s in own)) ** (1 / power) if own else None
 
-    methods: dict[str, list[Record]] = {score["method"]: [] for score in scores}
-    for score in scores:
-        methods[score["method"]].append(score)
+    methods = dict.fromkeys(score["method"] for score in scores)
+    by_method = {method: [s for s in scores if s["method"] == method] for method in methods}
     return [
         {"column": None, "method": method}
         | {key: sum(score[key] for score in own) for key in ("gaps", "hidden")}
         | {key: pool(own, key) for key in MEASURES}
-        for method, own in methods.items()
+        for method, own in by_method.items()
     ]
 
 
@@ -104,16 +104,6 @@ def _table(groups: list[list[Record]], titles: dict[str, str], numeric: bool) ->
     """A line for each column: its counts, then each measure for every method."""
     if not groups:
         return ""
-
-    def spell(key: str, value: float | None) -> str:
-        if value is None:
-            return "-"
-        return (
-            f"{value:.1f}"
-            if key not in ("rmse", "bias")
-            else f"{value:.{3 if abs(value) < 999.5 else 4}g}"
-        )
-
     names = TITLES | ({} if numeric else {"mean": "mode"})
     beside = [str(names.get(score["method"], score["method"])) for score in groups[0][1:]]
     lines = [["column", "gaps", "hidden", *(w for t in titles.values() for w in (t, *beside))]]
@@ -121,16 +111,18 @@ def _table(groups: list[list[Record]], titles: dict[str, str], numeric: bool) ->
     for group in groups:
         own = group[0]
         line = [printable(own["column"]), f"{own['gaps']:,}", f"{own['hidden']:,}"]
-        line += [spell(key, scores[key]) for key in titles for scores in group]
+        line += [_spell(key, scores[key]) for key in titles for scores in group]
         if numeric:
-            line += [spell("bias", own.get("bias")), f"{own['coverage']:.0f}"]
+            line += [_spell("bias", own.get("bias")), f"{own['coverage']:.0f}"]
         lines.append(line)
-    widths = [max(map(len, cells)) + 2 for cells in zip(*lines, strict=True)]
-    widths = [
-        width + 2 * ((j >= 3 and (j - 3) % len(groups[0]) == 0) or j == 0)
-        for j, width in enumerate(widths)
-    ]  # sets groups apart
-    return "\n".join(
-        name.ljust(widths[0] - 4) + "".join(map(str.rjust, cells, widths[1:]))
-        for name, *cells in lines
-    )
+    starts = slice(3, None, len(groups[0]))  # of each measure's columns, which are set apart
+    for line in lines:
+        line[starts] = [f"  {cell}" for cell in line[starts]]
+    return aligned(lines)
+
+
+def _spell(key: str, value: float | None) -> str:
+    if value is None:
+        return "-"
+    digits = 3 if abs(value) < 999.5 else 4
+    return f"{value:.{digits}g}" if key in IN_UNITS else f"{value:.1f}"

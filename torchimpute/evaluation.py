@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _notices, _scores
+from . import _notices, _scores, plots
 from ._baselines import fill_by_interpolation, fill_by_knn, fill_by_mean
-from ._core.batch import Batch, Clock, Keys, Limits
+from ._core.batch import Batch, Clock, Keys
 from ._core.columnwise import moments
 from ._core.holdout import copy_masking, runs, simple
 from ._core.holdout.holdout import Holdout
@@ -20,7 +20,8 @@ from ._model.findings import Finding
 from ._model.fitted import learn
 from ._options import Options, documents_options
 from ._tables import frames, reading
-from ._tables.columns import Column, Label, listing, passed, printable
+from ._tables.arrays import Table
+from ._tables.columns import Column, Label, passed
 
 __all__ = ["Evaluation", "evaluate"]
 
@@ -74,28 +75,17 @@ class Evaluation:
         By default these are the four numeric columns with the most gaps. With `path`, the figure
         is also saved there.
         """
-        from . import plots
-
         names = [column.name for column in self._columns]
         numeric = [j for j, column in enumerate(self._columns) if column.role == "number"]
-        numeric = [j for j in numeric if self._hidden[:, j].any()]
-        if unknown := [name for name in columns or () if name not in (names[j] for j in numeric)]:
-            raise ValueError(f"cannot plot {listing(unknown)}; name scored numeric columns")
-        counts = self._gaps.sum(0).tolist()
-        shown = sorted(numeric, key=lambda j: -counts[j])[:4]
-        panels = [
-            plots.Panel(
-                printable(names[j]),
-                self._truth[:, j].numpy(),
-                self._hidden[:, j].numpy(),
-                {method: fills[:, j].numpy() for method, fills in self._fills.items()},
-            )
-            for j in (shown if columns is None else map(names.index, columns))
-        ]
-        figure = plots.draw(list(map(printable, names)), self._gaps.numpy(), panels)
-        if path is not None:
-            figure.savefig(path)
-        return figure
+        gaps, hidden = self._gaps.numpy(), self._hidden.numpy()
+        scored = [j for j in numeric if hidden[:, j].any()]
+        shown = plots.choose(columns, names, scored, gaps, 4, "scored numeric columns")
+        fills = {"true": self._truth} | self._fills
+        panels = {
+            names[j]: {method: own[:, j].numpy()[hidden[:, j]] for method, own in fills.items()}
+            for j in shown
+        }
+        return plots.saved(plots.draw_scores(names, gaps, panels), path)
 
     @property
     def overall(self) -> list[dict[str, Any]]:
@@ -146,29 +136,19 @@ def run_holdout(
     """`evaluate` on a table that has been read, and what its fit noticed."""
     if not 0 < hide < 1:
         raise ValueError(f"hide={hide!r} is not valid; use a share between 0 and 1, such as 0.1")
-    table, kind = given.x.cpu().double(), gaps if isinstance(gaps, str) else "mask"
-    if given.censored:
-        given = _with_open_limits(given)
-    if given.censored and kind == "alike":
-        folds, kind = [_past_a_raised_limit(table, given.censored.side, hide, seed)], "limit"
-    elif given.keys and kind in ("alike", "runs"):
-        most = runs.sample_size(table.shape[1])
-        folds = [_varied(runs.runs(table, given.keys, hide, most, seed, long=kind == "runs"))]
-    elif isinstance(gaps, str):
-        folds = _folds(gaps, table, hide, seed)
-    else:
-        folds = [simple.given(table, _mask(gaps, given), seed)]
+    table = given.x.cpu().double()
+    kind, folds = _choose_cells(given, table, gaps, hide, seed)
     if not folds[0].hidden.any():
         raise ValueError("no column has two known cells, so none can be hidden; pass more rows")
 
+    if limits := given.censored:  # hidden cells lie inside the given limits, so estimate new ones
+        given = given._replace(censored=limits._replace(limit=limits.limit * torch.nan))
     holdout, fills, std, noticed = _fill_hidden(folds[0], table, given)
     for fold in folds[1:]:
         more, own, deviations, _ = _fill_hidden(fold, table, given)
         fills = {method: own[method].where(more.hidden, fills[method]) for method in fills}
-        std, holdout = (
-            deviations.where(more.hidden, std),
-            holdout._replace(hidden=holdout.hidden | more.hidden),
-        )
+        std = deviations.where(more.hidden, std)
+        holdout = holdout._replace(hidden=holdout.hidden | more.hidden)
 
     columns = [
         Column(name, "category" if j in given.categorical else "number")
@@ -176,7 +156,8 @@ def run_holdout(
     ]
     missing, left_out = table.isnan(), passed(given.columns or ())
     scores = _scores.by_column(columns, missing, holdout, fills, std)
-    scores = [score for score in scores if score["column"] not in given.aside]
+    aside = given.whole.aside if isinstance(given.whole, Table) else ()
+    scores = [score for score in scores if score["column"] not in aside]
     found = Evaluation(len(table), scores, left_out, columns, missing, *holdout[1:3], fills, kind)
     return found, noticed
 
@@ -203,46 +184,44 @@ def _fill_hidden(
     return holdout, fills, std, noticed
 
 
-def _with_open_limits(given: reading.Prepared) -> reading.Prepared:
-    """Hidden cells lie inside the columns' given limits, so those have to be estimated anew."""
-    assert given.censored
-    side, limit, cells = given.censored
-    return given._replace(censored=Limits(side, torch.full_like(limit, torch.nan), cells))
+def _choose_cells(
+    given: reading.Prepared, table: Tensor, gaps: Any, share: float, seed: int
+) -> tuple[str, list[Holdout]]:
+    """The kind of gaps, as `Evaluation.gaps` names it, and the cells that each fit hides."""
+    if not isinstance(gaps, str):
+        return "mask", [simple.given(table, _mask(gaps, given), seed)]
+    if gaps not in KINDS:
+        raise ValueError(
+            f"gaps={gaps!r} is not valid; use one of {KINDS}, or a mask of the table's shape"
+        )
+    if gaps == "random":
+        return gaps, [simple.scattered(table, share, MOST_ROWS, seed)]
+    if gaps in ("low", "high"):
+        return gaps, [simple.extreme(table, share, seed, high=gaps == "high")]
+    if gaps == "alike" and given.censored:
+        return "limit", [_past_a_raised_limit(table, given.censored.side, share, seed)]
+    if given.keys:
+        most = runs.sample_size(table.shape[1])
+        holdout = runs.runs(table, given.keys, share, most, seed, long=gaps == "runs")
+        varies = moments(holdout.truth)[1] > 0  # an array's time and group columns do not
+        return gaps, [holdout._replace(hidden=holdout.hidden & varies)]
+    if (has_runs := simple.has_runs(table)) or gaps == "runs":
+        steps = torch.arange(len(table))
+        in_order = Keys(0 * steps, steps < 0, steps.double(), Clock("order"))
+        return gaps, [runs.runs(table, in_order, share, len(table), seed, long=not has_runs)]
+    # Cells that are hidden together make one another harder, so a small table hides them in folds.
+    count, empty = FOLDS if len(table) <= MOST_ROWS else 1, bool(table.isnan().all(1).any())
+    return gaps, [
+        copy_masking.alike(table, share / count, MOST_ROWS, FOLDS * seed + fold, empty_rows=empty)
+        for fold in range(count)
+    ]
 
 
 def _past_a_raised_limit(table: Tensor, side: Tensor, share: float, seed: int) -> Holdout:
-    """The censored columns lose their values nearest to the limit; the others, gaps like theirs."""
+    """Hide the values nearest to the limit in censored columns, and as "alike" does elsewhere."""
     holdout = copy_masking.alike(table, share, len(table), seed, empty_rows=False)
     beyond, _ = raise_limit(holdout.truth, side, share)
     return holdout._replace(hidden=beyond.where((side != 0) & beyond.any(0), holdout.hidden))
-
-
-def _folds(kind: str, table: Tensor, share: float, seed: int) -> list[Holdout]:
-    """Cells that are hidden together make one another harder, so a small table takes turns."""
-    if kind in ("runs", "alike") and ((copied := simple.has_runs(table)) or kind == "runs"):
-        steps = torch.arange(len(table))
-        in_order = Keys(0 * steps, steps < 0, steps.double(), Clock("order"))
-        return [runs.runs(table, in_order, share, len(table), seed, long=not copied)]
-    if kind == "alike":
-        turns, empty = FOLDS if len(table) <= MOST_ROWS else 1, bool(table.isnan().all(1).any())
-        return [
-            copy_masking.alike(
-                table, share / turns, MOST_ROWS, FOLDS * seed + turn, empty_rows=empty
-            )
-            for turn in range(turns)
-        ]
-    if kind == "random":
-        return [simple.scattered(table, share, MOST_ROWS, seed)]
-    if kind in ("low", "high"):
-        return [simple.extreme(table, share, seed, high=kind == "high")]
-    raise ValueError(
-        f"gaps={kind!r} is not valid; use one of {KINDS}, or a mask of the table's shape"
-    )
-
-
-def _varied(holdout: Holdout) -> Holdout:
-    """Without the cells of constant columns, such as an array's time and group."""
-    return holdout._replace(hidden=holdout.hidden & (moments(holdout.truth)[1] > 0))
 
 
 def _mask(gaps: Any, given: reading.Prepared) -> Tensor:

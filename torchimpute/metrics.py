@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ._core.columnwise import extremes
-from ._tables.arrays import read_array, refuse_infinity
+from ._tables.arrays import read_array, read_mask, refuse_infinity
 
 __all__ = ["dac", "pac", "rmse"]
 
@@ -55,7 +55,11 @@ def _rmse(true: Tensor, made: Tensor, selected: Tensor) -> Tensor:
 
 
 def _tables(truth: Any, filled: Any) -> tuple[Tensor, Tensor]:
-    _match(truth, filled, "filled")
+    if np.shape(filled) != np.shape(truth):
+        raise ValueError(
+            f"filled has shape {tuple(np.shape(filled))} and truth has shape "
+            f"{tuple(np.shape(truth))}; pass one value for each cell"
+        )
     true, made = _columns(truth, "truth"), _columns(filled, "filled")
     made = made.to(true.device)
     if not len(true):
@@ -71,19 +75,8 @@ def _tables(truth: Any, filled: Any) -> tuple[Tensor, Tensor]:
 def _selection(truth: Any, missing: Any) -> Tensor:
     if missing is None:
         return torch.tensor(True)
-    _match(truth, missing, "missing")
-    mask = missing if isinstance(missing, Tensor) else torch.from_numpy(np.array(missing))
-    if mask.dtype != torch.bool:
-        raise TypeError(f"missing has dtype {mask.dtype}; pass booleans, True at the filled cells")
+    mask = read_mask(missing, np.shape(truth), "missing", "at the filled cells")
     return mask[:, None] if mask.ndim == 1 else mask.flatten(0, -2)
-
-
-def _match(truth: Any, other: Any, name: str) -> None:
-    if np.shape(other) != np.shape(truth):
-        raise ValueError(
-            f"{name} has shape {tuple(np.shape(other))} and truth has shape "
-            f"{tuple(np.shape(truth))}; pass one value for each cell"
-        )
 
 
 def _columns(data: Any, name: str) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ._tables.columns import printable
+from ._tables.columns import aligned, printable
 
 __all__ = ["Pooled", "pool"]
 
@@ -45,11 +45,7 @@ class Pooled:
         columns = [["term", *map(printable, self.terms)]]
         for name, style in styles.items():
             columns.append([name, *(format(value, style) for value in getattr(self, name))])
-        first, *widths = (max(map(len, column)) for column in columns)
-        return "\n".join(
-            "  ".join([term.ljust(first), *map(str.rjust, cells, widths)])
-            for term, *cells in zip(*columns, strict=True)
-        )
+        return aligned(list(zip(*columns, strict=True)))
 
 
 def pool(estimates: Any, variances: Any, df: float | None = None) -> Pooled:

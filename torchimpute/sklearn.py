@@ -87,20 +87,16 @@ class LLSImputer(TransformerMixin, BaseEstimator):
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn the reference from X. y is ignored."""
         options = {name: getattr(self, name) for name in HELP}
-        if not self._has_marker() and not isinstance(self.missing_values, Collection):
-            options["missing_values"] = None  # NaN, None and pandas.NA are gaps in any case
-        elif isinstance(self.missing_values, bool | np.bool_):
-            options["missing_values"] = int(self.missing_values)
-        imputer = Imputer(**options)
+        imputer = Imputer(**options | {"missing_values": self._markers()})
         if frames.is_frame(X):
             validate_data(self, X, skip_check_array=True)
-        self.imputer_ = imputer.fit(self._with_nan(X, reset=True))
+        self.imputer_ = imputer.fit(self._checked(X, reset=True))
         return self
 
     def transform(self, X: Any) -> Any:
         """X with its gaps filled, followed by the indicators if `add_indicator` is set."""
         check_is_fitted(self, "imputer_")
-        table, kept = self._with_nan(X, reset=False), self._kept()
+        table, kept = self._checked(X, reset=False), self._kept()
         if frames.is_frame(table):
             filled = self.imputer_(self._in_order(table))
             return filled if kept.all() else frames.wrap(filled)[:, kept.nonzero()[0]].to_native()
@@ -123,6 +119,9 @@ class LLSImputer(TransformerMixin, BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle from an earlier version lacks the newer options."""
         super().__setstate__(vars(LLSImputer()) | state)
+        if "imputer_" in state and "time" not in state:  # its `imputer_` does not know the marker
+            fitted = fitted_of(self.imputer_).replace(missing_values=self._markers())
+            self.imputer_._adopt(fitted, fitted.model.device)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -130,22 +129,19 @@ class LLSImputer(TransformerMixin, BaseEstimator):
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
-    def _with_nan(self, X: Any, reset: bool) -> Any:
-        """X checked. An array gets NaN in place of `missing_values`."""
-        marker = self.missing_values
-        marked = self._has_marker() and self.time is None and self.group is None  # or keys suffer
+    def _checked(self, X: Any, reset: bool) -> Any:
         if frames.is_frame(X) and (reset or self.imputer_.columns):
             return X
         floats = [np.float64, np.float32, np.float16]
-        table = validate_data(self, X, reset=reset, dtype=floats, ensure_all_finite=False)
-        if marked:
-            table = table.copy() if self.copy or reset or not table.flags.writeable else table
-            table[table == marker] = np.nan
-        return table
+        return validate_data(self, X, reset=reset, dtype=floats, ensure_all_finite=False)
 
-    def _has_marker(self) -> bool:
-        """Whether there is a single one, which applies to every column as in `KNNImputer`."""
-        return np.isscalar(self.missing_values) and self.missing_values == self.missing_values
+    def _markers(self) -> Any:
+        """`missing_values` as `Imputer` takes it. NaN, None and pandas.NA are gaps in any case."""
+        marker = self.missing_values
+        if isinstance(marker, bool | np.bool_):
+            return int(marker)
+        is_value = np.isscalar(marker) and marker == marker
+        return marker if is_value or isinstance(marker, Collection) else None
 
     def _in_order(self, frame: Any) -> Any:
         """Exactly the columns of `fit`, in their order, since later steps go by position."""

@@ -72,6 +72,7 @@ MONTHS = {"year": [2023] * 12 + [2024], "month": [*range(1, 13), 1]}
 QUARTERS = np.c_[2020 + np.arange(13) // 4, 1 + np.arange(13) % 4, [9.0] * 12 + [np.nan]]
 UNSIGNED = pd.DataFrame({"n": pd.array([2**63, None], "UInt64"), "a": [1, -5], "b": [2, None]})
 SHUFFLED = pd.DataFrame({"t": np.random.default_rng(0).permutation(400), "b": [9] * 399 + [None]})
+LEVEL = pd.DataFrame({"t": DAYS, "b": [9.0] * 12 + [None]})
 WIDE = np.tile(X, 50_001)
 
 
@@ -298,6 +299,10 @@ ADVICE = {
             beside(d=DAYS, hour=[12] * 13).assign(b=X[:, 1] * 0 + 9)
         ),
     ),
+    "give the stamps as they were at fit, as with pandas' tz_localize": (
+        lambda: fit(LEVEL, time="t")(LEVEL.assign(t=DAYS.tz_localize("CET"))),
+        lambda: fit(LEVEL, time="t")(LEVEL.assign(t=DAYS.tz_localize("CET").tz_localize(None))),
+    ),
     "sort them by time, or raise max_reference to their number": (
         lambda: fit([SHUFFLED], time="t", max_reference=80),
         lambda: fit([SHUFFLED.sort_values("t")], time="t", max_reference=80)(SHUFFLED),
@@ -322,20 +327,18 @@ def test_following_the_advice_gives_the_right_fill(advice):
 
 
 def test_every_error_is_among_them():
-    """But for one, which only a model of format 2 provokes: see test_time_parts.py."""
     folder, provoked = Path(torchimpute.__file__).parent / "_tables", set()
     for fault, *_ in ADVICE.values():
         with pytest.raises((TypeError, ValueError)) as caught:
             fault()
         last = traceback.extract_tb(caught.tb)[-1]
         provoked.add((Path(last.filename).name, last.lineno))
-    (left,) = (
+    assert not [
         ast.unparse(node)
         for path in folder.glob("*.py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         if isinstance(node, ast.Raise) and (path.name, node.lineno) not in provoked
-    )
-    assert "fit it again" in left
+    ]
 
 
 def test_the_advised_generator_takes_the_table_that_it_names():

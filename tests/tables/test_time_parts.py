@@ -149,10 +149,12 @@ def test_what_format_2_saved_of_a_date_and_a_time_reads_as_it_did(parts, spellin
 
 
 @pytest.mark.parametrize("spellings", [(), ("numerals", "numerals")])
-def test_a_model_whose_parts_were_added_up_says_so(spellings):
+def test_a_model_of_format_2_goes_on_adding_up_its_columns_of_numbers(spellings):
     read = Reader(None, 3, Options(time=[0, 1]), Clock("numbers", spellings))
-    with pytest.raises(ValueError, match="added up the time's columns 0 and 1; fit it again"):
-        read(monthly().to_numpy())
+    for table in (monthly(), monthly().to_numpy()):
+        keys = read(table).keys
+        assert keys.clock.kind == "numbers"
+        np.testing.assert_array_equal(keys.stamp, MONTHS.year + MONTHS.month)
 
 
 @pytest.mark.filterwarnings("ignore:Passed through")

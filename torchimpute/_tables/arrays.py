@@ -26,7 +26,7 @@ class Table(NamedTuple):
     keys: Keys | None = None
     source: Tensor | None = None  # x as it came, if its time and group columns have been made 0
     aside: tuple[int, ...] = ()  # those columns
-    home: torch.device | None = None  # the input's, if it may lack float64 and so x is on the CPU
+    home: torch.device | None = None  # the input's device, if x had to move to the CPU
 
     @property
     def asked(self) -> Batch:
@@ -43,7 +43,7 @@ class Table(NamedTuple):
 
     def filled(self, values: Tensor, indicator: bool = False) -> Any:
         values = self._restored(values)
-        if indicator:  # `cat` would do, but autocast refuses it one half type inside the other
+        if indicator:  # not by `cat`, which fails on float16 under bfloat16 autocast
             values = values.repeat(1, 2)
             values[:, self.x.shape[1] :] = self.x.isnan()
         return self.rows(values)
@@ -53,17 +53,16 @@ class Table(NamedTuple):
 
     def rows(self, result: Tensor) -> Any:
         """A result with one entry for each row, in the input's leading shape and kind."""
-        result = self.on_input_device(result.reshape((*self.leading, *result.shape[1:])))
-        return result.numpy() if self.numpy else result
+        return self._like_input(result.reshape((*self.leading, *result.shape[1:])))
 
     def draws(self, values: Tensor) -> Any:
-        values = self._restored(values).reshape(len(values), *self.leading, values.shape[-1])
-        return values.numpy() if self.numpy else self.on_input_device(values)
+        shape = len(values), *self.leading, values.shape[-1]
+        return self._like_input(self._restored(values).reshape(shape))
 
-    def on_input_device(self, result: Tensor) -> Tensor:
-        if self.home is None:
-            return result
-        return (result.float() if result.dtype == torch.float64 else result).to(self.home)
+    def _like_input(self, result: Tensor) -> Any:
+        if self.home is not None:
+            return (result.float() if result.dtype == torch.float64 else result).to(self.home)
+        return result.numpy() if self.numpy else result
 
     def _restored(self, values: Tensor) -> Tensor:
         if self.source is not None and self.aside:
@@ -76,7 +75,9 @@ def read_array(data: Any, observed: Any = None, name: str = "x") -> Table:
     """Check `data`, of shape (..., columns). What lies where `observed` is False is never read."""
     if isinstance(data, np.ma.MaskedArray):
         unmasked = ~np.ma.getmaskarray(data)
-        observed = unmasked if observed is None else _mask(observed, data.shape).numpy() & unmasked
+        observed = (
+            unmasked if observed is None else read_mask(observed, data.shape).numpy() & unmasked
+        )
     away = isinstance(data, Tensor) and data.device.type not in WITH_FLOAT64
     x = _floats(data.cpu() if away else data, name)
     if x.ndim == 0 or x.shape[-1] == 0:
@@ -85,7 +86,7 @@ def read_array(data: Any, observed: Any = None, name: str = "x") -> Table:
             "least one column"
         )
     if observed is not None:
-        x = x.where(_mask(observed, x.shape).to(x.device), torch.nan)
+        x = x.where(read_mask(observed, x.shape).to(x.device), torch.nan)
     rows, leading = x.reshape(-1, x.shape[-1]), tuple(x.shape[:-1])
     return Table(rows, leading, not isinstance(data, Tensor), home=data.device if away else None)
 
@@ -101,9 +102,8 @@ def read_row_numbers(rows: Any, leading: tuple[int, ...], most: int | None) -> T
             "row's number in the fitted table, or -1"
         )
     own = (own if own.device.type in WITH_FLOAT64 else own.cpu()).flatten().long()
-    if not torch.compiler.is_compiling() and len(
-        wrong := own[(own < -1) | (own >= (most or 2**62))]
-    ):
+    wrong = () if torch.compiler.is_compiling() else own[(own < -1) | (own >= (most or 2**62))]
+    if len(wrong):
         raise ValueError(
             f"rows holds {int(wrong[0])}, which is no row of the fitted table; count its rows from "
             "0, whatever a frame's index says, and pass -1 for a row that is not among them"
@@ -130,9 +130,8 @@ def refuse_infinity(x: Tensor, name: str = "x", columns: Sequence[Any] | None = 
 
 def _floats(data: Any, name: str) -> Tensor:
     sparse = sys.modules.get("scipy.sparse")
-    if (sparse and sparse.issparse(data)) or getattr(
-        data, "layout", torch.strided
-    ) != torch.strided:
+    layout = getattr(data, "layout", torch.strided)
+    if layout != torch.strided or (sparse and sparse.issparse(data)):
         raise TypeError(
             f"{name} is sparse, so its absent cells could be zeros or gaps; pass a dense table "
             "with NaN at the gaps"
@@ -167,13 +166,16 @@ def _from_array(data: Any, name: str) -> Tensor:
     return torch.from_numpy(array if min(array.strides, default=0) >= 0 else array.copy())
 
 
-def _mask(observed: Any, shape: tuple[int, ...]) -> Tensor:
-    mask = observed if isinstance(observed, Tensor) else np.array(observed, order="C")
+def read_mask(
+    mask: Any, shape: Sequence[int], name: str = "observed", meaning: str = "where observed"
+) -> Tensor:
+    """Booleans of this shape, from a tensor or anything that NumPy takes."""
+    mask = mask if isinstance(mask, Tensor) else np.array(mask, order="C")
     if mask.dtype != (torch.bool if isinstance(mask, Tensor) else bool):
-        raise TypeError(f"observed has dtype {mask.dtype}; pass booleans, True where observed")
-    if mask.shape != shape:
+        raise TypeError(f"{name} has dtype {mask.dtype}; pass booleans, True {meaning}")
+    if mask.shape != tuple(shape):
         raise ValueError(
-            f"observed has shape {tuple(mask.shape)} and the table has shape {tuple(shape)}; "
+            f"{name} has shape {tuple(mask.shape)} and the table has shape {tuple(shape)}; "
             "pass one boolean for each cell"
         )
     return torch.as_tensor(mask)

@@ -43,8 +43,8 @@ class CellParser:
         numeric = text.str.contains(f"^[-+−]?(?:{whole}(?:{mark}[0-9]*)?|{mark}[0-9]+){EXPONENT}$")
         plain = text.filter(numeric)
         plain = plain.str.replace_all(group, "") if group else plain
-        for sign, usual in ("−", "-"), (",", "."):
-            plain = plain.str.replace_all(sign, usual, literal=True)
+        plain = plain.str.replace_all(",", ".", literal=True) if self.decimal == "," else plain
+        plain = plain.str.replace_all("−", "-", literal=True)
         numbers = np.full(len(text), np.nan)
         numbers[numeric.to_numpy()] = plain.cast(narwhals().Float64).to_numpy()
         return np.where(np.isinf(numbers), np.nan, numbers)

@@ -47,6 +47,14 @@ def printable(name: object) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(name))
 
 
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """A table as text, with its first column to the left and the others to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
+    )
+
+
 def listing(names: Sequence[Label], most: int = 8) -> str:
     """As in "column 'a'", or "columns 1, 2 and 5"."""
     words = [repr(name) for name in names[:most]]

@@ -3,16 +3,17 @@
 import datetime
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import product
 from typing import Any
-
-import numpy as np
 
 from .cells import MARKERS
 from .columns import is_number
 
-ISO, NUMERALS = "ISO 8601", "numerals"
+NUMERALS = "numerals"
+# ISO 8601 text and typed stamps, without a time zone and with one.
+LOCAL, ZONED = "local ISO 8601", "zoned ISO 8601"
 DAYS = [
     *(mark.join(order) for mark in "/.-" for order in (("%Y", "%m", "%d"), ("%d", "%m", "%Y"))),
     *("%m/%d/%Y", "%m-%d-%Y", "%d/%m/%y", "%m/%d/%y", "%d.%m.%y"),
@@ -20,7 +21,7 @@ DAYS = [
 ]
 MONTHS, MONTH_NAMES = ["%Y-%m", "%Y/%m", "%b %Y"], ["%b", "%B"]
 HOURS = ["%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%H.%M.%S", "%I:%M %p", "%I:%M:%S %p"]
-FORMATS = [NUMERALS, ISO, *DAYS, *MONTHS, *MONTH_NAMES, *HOURS]
+FORMATS = [NUMERALS, LOCAL, ZONED, *DAYS, *MONTHS, *MONTH_NAMES, *HOURS]
 FORMATS += map(" ".join, product(DAYS, HOURS))
 # By their count of digits, the formats of numbers such as 20240301.
 COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
@@ -47,39 +48,30 @@ def _shapes(formats: Sequence[str]) -> str:
 DATE = re.compile(f"({_shapes(DAYS)})([ T].*)?|{_shapes(HOURS)}")  # a date, a time, or both
 
 
-def parse(texts: Sequence[str], spelling: str) -> list[float]:
+def parse(texts: Iterable[str], spelling: str) -> list[float]:
     """The texts as numbers or seconds, up to the first that does not have this format."""
-    found: list[Any] = []
-    try:
-        for text in map(str.strip, texts):
-            if text.lower() in ABSENT:
-                found.append(math.nan)
-            elif spelling == NUMERALS:
-                found.append(float(text))
-            elif spelling == ISO:
-                found.append(seconds(datetime.datetime.fromisoformat(text)))
-            elif spelling in MONTH_NAMES:
-                found.append(datetime.datetime.strptime(text, spelling).month)
-            else:
-                moment = datetime.datetime.strptime(text, spelling)
-                found.append(seconds(moment.time() if spelling in HOURS else moment))
-    except ValueError:
-        pass
-    return found
-
-
-def parse_compact(numbers: np.ndarray, spelling: str) -> list[Any]:
-    """Numbers such as 20240301 as seconds, up to the first that is no date in this format."""
     found = []
-    for number in numbers:
-        try:
-            moment = datetime.datetime.strptime(text := f"{number:.15g}", spelling)
-        except ValueError:
-            break
-        if moment.strftime(spelling) != text or 2200 <= moment.year < 9999 or moment.year <= 1800:
-            break
-        found.append(seconds(moment))
+    with suppress(ValueError):
+        for text in map(str.strip, texts):
+            if (value := math.nan if text.lower() in ABSENT else _parse(text, spelling)) is None:
+                break
+            found.append(value)
     return found
+
+
+def _parse(text: str, spelling: str) -> float | None:
+    if spelling == NUMERALS:
+        return float(text)
+    if spelling in (LOCAL, ZONED):
+        moment = datetime.datetime.fromisoformat(text)
+        return seconds(moment) if bool(moment.tzinfo) == (spelling == ZONED) else None
+    moment = datetime.datetime.strptime(text, spelling)
+    if spelling in COMPACT.values():  # most numbers are no dates; 9999 is a common "no end"
+        likely = 1800 < moment.year < 2200 or moment.year == 9999
+        return seconds(moment) if likely and moment.strftime(spelling) == text else None
+    if spelling in MONTH_NAMES:
+        return moment.month
+    return seconds(moment.time() if spelling in HOURS else moment)
 
 
 def seconds(value: Any) -> float | None:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from .._options import Options
 from . import stamps, time_parts
 from .columns import DATES, NO_VALUES, UNSUPPORTED, Column
 from .keys import has_time_index
-from .roles import IDENTIFIER, WHEN
+from .roles import ENOUGH, IDENTIFIER, WHEN
 
 WHOSE = re.compile(r"(?i)(station|site|sensor|device|patient|subject|participant|country|firm)s?")
 TRIED_ROWS = 256
@@ -16,7 +17,15 @@ TRIED_ROWS = 256
 Time = str | tuple[str, ...] | bool | None
 
 
-def likely_time(frame: Any, columns: Sequence[Column]) -> Time:
+def unused_keys(frame: Any, columns: Sequence[Column], options: Options) -> tuple[Time, str | None]:
+    enough = len(frame) >= ENOUGH
+    return (
+        _likely_time(frame, columns) if enough and options.time is None else None,
+        _likely_group(frame, columns) if enough and options.group is None else None,
+    )
+
+
+def _likely_time(frame: Any, columns: Sequence[Column]) -> Time:
     """True for a time index; else the first column of times, with any others that refine it."""
     if has_time_index(frame.to_native()):
         return True
@@ -35,7 +44,7 @@ def likely_time(frame: Any, columns: Sequence[Column]) -> Time:
     return found if found[1:] else found[0]
 
 
-def likely_group(frame: Any, columns: Sequence[Column]) -> str | None:
+def _likely_group(frame: Any, columns: Sequence[Column]) -> str | None:
     for j, (name, _, _, reason) in enumerate(columns):
         named = IDENTIFIER.fullmatch(str(name)) or WHOSE.fullmatch(str(name))
         usable = named and reason not in (DATES, NO_VALUES, UNSUPPORTED)

@@ -1,7 +1,6 @@
 """The `time` and `group` options: when each row was taken, and whose it is."""
 
 import hashlib
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,10 +27,10 @@ def of_array(
     """x is (rows, columns). `series` numbers the entries of a (..., steps, columns) table."""
     time, group = key_positions(options, range(x.shape[1]))
     cells = {j: x[:, j].detach().double().cpu() for j in (*time, *group)}
-    spellings = zip(time, _spellings(fitted, len(time)), strict=True)
-    when = [stamps.of_numbers(j, cells[j].numpy(), spelling) for j, spelling in spellings]
+    spellings = _spellings(fitted, len(time))
+    when = [stamps.of_numbers(j, cells[j].numpy(), s) for j, s in zip(time, spellings, strict=True)]
     hashes = [_hash_numbers(cells[j]) for j in group]
-    return _keys(len(x), *_stamp(when, fitted), hashes, series, options)
+    return _keys(len(x), when, fitted, hashes, series, options)
 
 
 def of_frame(
@@ -47,40 +46,17 @@ def of_frame(
     columns = list(frames.select(frame, time, "x").iter_columns()) if time else []
     if options.time is True and has_time_index(native):
         columns = [nw.from_native(native.index.to_series(name="the index"), series_only=True)]
-    spellings = zip(columns, _spellings(fitted, len(columns)), strict=True)
-    when = [stamps.read(series, spelling, start) for series, spelling in spellings]
+    spellings = _spellings(fitted, len(columns))
+    when = [stamps.read(*pair, start) for pair in zip(columns, spellings, strict=True)]
     whose = frames.select(frame, group, "x").iter_columns() if group else ()
-    hashes = list(map(_hash_series, whose))
-    return _keys(len(frame), *_stamp(when, fitted, start), hashes, None, options, start)
+    return _keys(len(frame), when, fitted, list(map(_hash_series, whose)), None, options, start)
 
 
 def _spellings(fitted: Clock | None, count: int) -> Sequence[str]:
-    """How the time's columns were read at `fit`. Version 0.2.0 saved none for an array's."""
+    """How the time's columns were read at `fit`. Format 2 saved none for an array's."""
     if fitted is None:
         return [""] * count
     return fitted.spellings if len(fitted.spellings) == count else [NUMERALS] * count
-
-
-def _stamp(
-    columns: Sequence[stamps.Stamps], fitted: Clock | None, start: int = 0
-) -> tuple[Tensor | None, Clock]:
-    if not columns:
-        return None, Clock("none")
-    if len(columns) == 1:
-        _, values, kind, spelling = columns[0]
-        clock = Clock("numbers" if kind == "number" else "dates", (spelling,))
-    else:
-        known = _spellings(fitted, len(columns)) if fitted else ()
-        values, spellings = time_parts.combine(columns, known, start)
-        clock = Clock("dates", spellings)
-    return torch.tensor(values, dtype=torch.float64, device="cpu"), clock
-
-
-def series_of(leading: tuple[int, ...]) -> Tensor | None:
-    """Each row's entry in a table of shape (*leading, columns), if it has several."""
-    if len(leading) < 2:
-        return None
-    return torch.arange(math.prod(leading[:-1]), device="cpu").repeat_interleave(leading[-1])
 
 
 def has_time_index(native: Any) -> bool:
@@ -90,8 +66,8 @@ def has_time_index(native: Any) -> bool:
 
 def _keys(
     count: int,
-    stamp: Tensor | None,
-    clock: Clock,
+    when: Sequence[stamps.Stamps],
+    fitted: Clock | None,
     hashes: list[Tensor],
     series: Tensor | None,
     options: Options,
@@ -103,11 +79,19 @@ def _keys(
         unit, named = mix(unit, own), named & (own != NAMELESS)
     if hashes:  # a row without a name is a unit of its own
         unit = unit.where(named, mix(rows, 1))
-    if series is not None and options.time is not None and (stamp is None or not hashes):
+    if series is not None and options.time is not None and not (when and hashes):
         unit, named = mix(unit, series), torch.zeros_like(named)
-    if stamp is None and options.time is True:
+    if not when and options.time is True:
         return Keys(unit, named, occurrences(unit).double() + start, Clock("order"))
-    return Keys(unit, named, stamp, clock)
+    if not when:
+        return Keys(unit, named, None, Clock("none"))
+    if len(when) == 1:
+        values, spellings = when[0].values, tuple(column.spelling for column in when)
+    else:
+        known = _spellings(fitted, len(when)) if fitted else ()
+        values, spellings = time_parts.combine(when, known, start)
+    clock = Clock("numbers" if set(spellings) == {NUMERALS} else "dates", spellings)
+    return Keys(unit, named, torch.tensor(values, dtype=torch.float64, device="cpu"), clock)
 
 
 def _hash_series(series: Any) -> Tensor:

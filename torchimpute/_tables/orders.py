@@ -1,7 +1,7 @@
 """The `ordinal` option: which categories are ordered, and how."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,30 +9,24 @@ from torch import Tensor
 
 from .._core.encodings.categories import follows_order
 from .columns import Column, Label, label
-from .frames import Frame
 from .series import levels_of
 
-Orders = dict[int, tuple[float, ...]]  # by used column: its codes in order, or () for its numbers
 ORDER_ROWS = 2**14  # at most, to test an order on
 
 
-def of_array(x: Tensor, given: Mapping[int, Sequence[Any]]) -> Orders:
-    """`given` has the columns in `ordinal`, each with its levels if they are listed."""
-    return {j: _codes(Column(j, "category"), x[:, j], levels) for j, levels in given.items()}
+def order_of(
+    x: Tensor, j: int, column: Column, series: Any, levels: Sequence[Any] | None
+) -> tuple[float, ...] | None:
+    """The values of x's column j from lowest to highest, or () if they sort as numbers.
 
-
-def of_frame(rows: Frame, given: Mapping[Label, Sequence[Any]] | None) -> Orders:
-    """Without the option, an ordered dtype counts if the other columns rise or fall with it."""
-    orders = {}
-    for j, (column, series) in enumerate(zip(rows.columns, rows.series, strict=True)):
-        if given and column.name in given:
-            levels = given[column.name] or _of_dtype(series) or _of_numerals(column)
-            orders[j] = _codes(column, rows.x[:, j], levels)
-        elif given is None and column.categories and (levels := _of_dtype(series)):
-            codes = _codes(column, rows.x[:, j], levels)
-            if _order_holds(rows.x[:: len(rows.x) // ORDER_ROWS + 1], j, codes):
-                orders[j] = codes
-    return orders
+    Without `levels` from the option, an ordered dtype counts only if the other columns rise or
+    fall with it, and otherwise the column has no order. An array has no `series`.
+    """
+    typed = () if series is None else _of_dtype(series)
+    if levels is not None:
+        return _codes(column, x[:, j], levels or typed or _of_numerals(column))
+    codes = _codes(column, x[:, j], typed) if column.categories else ()
+    return codes if codes and _order_holds(x[:: len(x) // ORDER_ROWS + 1], j, codes) else None
 
 
 def _of_dtype(series: Any) -> tuple[Label, ...]:

@@ -1,4 +1,4 @@
-"""Read any kind of table: to learn from it, or to fill it as one that was learnt from."""
+"""Read any kind of table: with `prepare` to fit on it, and with a `Reader` to fill it."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
@@ -7,32 +7,33 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.batch import Clock, Keys
+from .._core.batch import Clock, Keys, Limits
 from .._core.encodings.encoding import MAX_FEATURES
 from .._options import Options
-from . import contents, frames, hints, keys, orders, settings, streams
+from . import contents, frames, hints, keys, settings, streams
 from .arrays import Table, blank_markers, read_array, refuse_infinity
 from .batches import is_stream
-from .columns import GROUP, NO_VALUES, TIME, Column, Label, by_reason, label, passed, used
+from .columns import NO_VALUES, Column, Label, by_reason, label, passed, used
 from .frames import Frame, is_frame
+from .orders import order_of
 from .roles import classify
-from .settings import Limits, Setting
+from .settings import Setting
 
 
 class Prepared(NamedTuple):
     """The rows that a reference is learnt from: at most `max_reference`, and checked."""
 
     x: Tensor  # (rows, used columns)
-    names: Sequence[Label]  # of those columns; an array's are their positions
-    columns: tuple[Column, ...] | None
+    keys: Keys | None
+    censored: Limits | None
+    names: Sequence[Label]  # of x's columns; an array's are their positions
     categorical: list[int]
     options: Options  # with bounds and orders for x's columns alone, by position
+    whole: Table | Frame  # with the rows that x leaves out, so that `impute` need not read again
     numbers: Tensor | None  # each row's place in its table or stream, if that was sampled
     n_rows: int | None  # of the table; a stream may hold other rows the next time
-    keys: Keys | None = None
-    aside: tuple[int, ...] = ()  # an array's time and group columns, which x holds as 0
-    unused: tuple[hints.Time, str | None] = (None, None)  # a likely time and group
-    censored: Limits | None = None
+    columns: tuple[Column, ...] | None = None  # all of a frame's
+    unused: tuple[hints.Time, str | None] = (None, None)  # a likely time and group, if not named
 
 
 def prepare(
@@ -42,72 +43,75 @@ def prepare(
 
     The `numeric` columns are numbers even if they look like identifiers, dates or tick boxes.
     """
-    if not is_stream(data):
-        if is_frame(data):
-            return _prepare_frame(_wrap(data, observed), options, name, numeric)
-        return _prepare_array(read_array(data, observed, name), options, name)
-    if observed is not None:
-        raise TypeError("observed cannot go with batches; put NaN at the gaps of each batch")
-    data, numbers, series = streams.sample(data, options.max_reference, options.in_context)
+    numbers = series = None
+    if is_stream(data):
+        if observed is not None:
+            raise TypeError("observed cannot go with batches; put NaN at the gaps of each batch")
+        data, numbers, series = streams.sample(data, options.max_reference, options.in_context)
     if is_frame(data):
-        found = _prepare_frame(frames.wrap(data), options, name, numeric)
+        found = _prepare_frame(_wrap(data, observed), options, name, numeric)
     else:
-        found = _prepare_array(read_array(data), options, name, series)
-    one_series = options.time is True and options.group is None and series is None
-    if one_series and found.keys and found.keys.clock.kind == "order":
-        # The stretches of a sample do not follow on from one another.
+        found = _prepare_array(read_array(data, observed, name), options, name, series)
+    if numbers is None:
+        return found
+    if found.keys and found.keys.clock.kind == "order" and options.group is None and series is None:
+        # The sampled stretches lie apart, so each row's time is its place in the whole stream.
         found = found._replace(keys=found.keys._replace(stamp=numbers.double()))
     elif found.keys:
         streams.refuse_shuffled(found.keys, numbers)
     return found._replace(numbers=numbers, n_rows=None)
 
 
-def _prepare_array(
-    table: Table, options: Options, name: str, series: Tensor | None = None
-) -> Prepared:
+def _prepare_array(table: Table, options: Options, name: str, series: Tensor | None) -> Prepared:
     _demand_table((*table.leading, table.x.shape[1]), name)
-    names = list(range(table.x.shape[1]))
-    table = Reader(None, len(names), options, None).array(table, series)
-    refuse_infinity(table.x, name)
-    x, own_keys = table.x.detach(), table.keys
-    if (kept := streams.kept_rows(len(x), own_keys, options.max_reference)) is not None:
-        x, own_keys = x[kept.to(x.device)], own_keys and own_keys.take(kept)
-    categorical = sorted(settings.declared_categories(options, names).difference(table.aside))
-    given = {j: o for j, o in settings.orders_given(options, names).items() if j in categorical}
-    censored = None
-    if options.censored:
-        numeric = dict.fromkeys(names, True) | dict.fromkeys([*categorical, *table.aside], False)
-        censored = settings.limits(options, names, numeric, None)
-    options = dataclasses.replace(options, ordinal=orders.of_array(x, given))
-    return Prepared(
-        x, names, None, categorical, options, kept, len(table.x), own_keys, table.aside,
-        censored=censored,
-    )  # fmt: skip
+    reader = Reader(None, table.x.shape[1], options, None)
+    table = reader.array(table, series)
+    columns = [
+        Column(j, "passed" if setting.key else "category" if setting.categorical else "number")
+        for j, setting in enumerate(reader.settings)
+    ]
+    kept = streams.kept_rows(len(table.x), table.keys, options.max_reference)
+    return _prepared(table, columns, kept, options, name)
 
 
 def _prepare_frame(frame: Any, options: Options, name: str, numeric: Collection[Label]) -> Prepared:
     _demand_table(frame.shape, name)
-    rows, columns, kept = _survey(frame, options, name, numeric)
-    refuse_infinity(rows.x, name, rows.names)
-    time: hints.Time = None
-    group = None
-    if len(frame) >= 20 and rows.x.isnan().any():
-        time = hints.likely_time(frame, columns) if options.time is None else None
-        group = hints.likely_group(frame, columns) if options.group is None else None
-    if kept is not None:
-        limits = None if rows.limits is None else rows.limits[kept]
-        rows = rows._replace(x=rows.x[kept], keys=rows.keys and rows.keys.take(kept), limits=limits)
-    names = [column.name for column in columns]
-    is_number = {column.name: column.role == "number" for column in rows.columns}
-    censored = settings.limits(options, names, is_number, rows.limits) if options.censored else None
-    given = {names[j]: levels for j, levels in settings.orders_given(options, names).items()}
-    ordinal = orders.of_frame(rows, None if options.ordinal is None else given)
-    categorical = [j for j, column in enumerate(rows.columns) if column.role == "category"]
-    options = dataclasses.replace(options, ordinal=ordinal, bounds=_used_bounds(options, columns))
+    table, columns, kept = _survey(frame, options, name, numeric)
+    options = dataclasses.replace(options, bounds=_used_bounds(options, columns))
+    found = _prepared(table, columns, kept, options, name)._replace(columns=columns)
+    if not table.x.isnan().any():
+        return found
+    return found._replace(unused=hints.unused_keys(frame, columns, options))
+
+
+def _prepared(
+    table: Table | Frame,
+    columns: Sequence[Column],
+    kept: Tensor | None,
+    options: Options,
+    name: str,
+) -> Prepared:
+    """The `kept` rows, with the options that name columns resolved to positions in x."""
+    every = [column.name for column in columns]
+    given = dict(zip(every, settings.for_columns(options, every), strict=True))
+    settings.demand_censored_numbers(options, columns)
+    own, series = (table.columns, table.series) if isinstance(table, Frame) else (columns, None)
+    names = [column.name for column in own]
+    refuse_infinity(table.x, name, names)
+    rows = table.asked._replace(x=table.x.detach())
+    rows = rows if kept is None else rows.take(kept)
+    censored = settings.limits(own, [given[column.name] for column in own], rows.limits)
+    categorical = [j for j, column in enumerate(own) if column.role == "category"]
+    orders = {
+        j: order_of(rows.x, j, own[j], series and series[j], given[names[j]].levels)
+        for j in categorical
+        if options.ordinal is None or given[names[j]].levels is not None
+    }
+    ordinal = {j: order for j, order in orders.items() if order is not None}
+    options = dataclasses.replace(options, ordinal=ordinal)
     return Prepared(
-        rows.x, rows.names, columns, categorical, options, kept, len(frame), rows.keys,
-        unused=(time, group), censored=censored,
-    )  # fmt: skip
+        rows.x, rows.keys, censored, names, categorical, options, table, kept, len(table.x)
+    )
 
 
 def _survey(
@@ -122,22 +126,19 @@ def _survey(
     time, group = ([names[j] for j in js] for js in settings.key_positions(options, names))
     own_keys = keys.of_frame(frame, time, group, options) if options.in_context else None
     kept = streams.kept_rows(len(frame), own_keys, options.max_reference)
-    reasons = dict.fromkeys(time, TIME) | dict.fromkeys(group, GROUP)
-    declared, given = (
-        settings.declared_categories(options, names),
-        settings.for_columns(options, names),
-    )
     columns, held = [], []
-    for j, (own, series) in enumerate(zip(names, frame.iter_columns(), strict=True)):
-        if own in reasons:
-            columns.append(Column(own, "passed", reason=reasons[own]))
-            continue
-        column, found = classify(series, given[j], j in declared, own in numeric)
+    for series, setting in zip(
+        frame.iter_columns(), settings.for_columns(options, names), strict=True
+    ):
+        column, found = classify(series, setting, label(series.name) in numeric)
         if found and found.values is not None:
             categories = found.categories(slice(None) if kept is None else kept.numpy())
             column = column._replace(categories=categories)
             if not categories:
-                column, found = Column(own, "passed", reason=f"{NO_VALUES} in the sample"), None
+                column, found = (
+                    Column(column.name, "passed", (), f"{NO_VALUES} in the sample"),
+                    None,
+                )
         columns.append(column)
         held += [found] if found else []
     if not held:
@@ -151,14 +152,14 @@ def _survey(
 
 
 def read_alone(data: Any, observed: Any, options: Options) -> Table | Frame:
-    """A table that no reference gives a meaning to."""
+    """A table read without a fitted model, as one with no rows has to be."""
     if not is_frame(data):
         return read_array(data, observed)
     return _survey(_wrap(data, observed), options, "x")[0]
 
 
 class Reader:
-    """Reads rows with the `columns` of a fitted frame, by name, or else with `width` of them."""
+    """Reads tables as `fit` did: a frame's `columns` by name, or else `width` by position."""
 
     def __init__(
         self, columns: Sequence[Column] | None, width: int, options: Options, clock: Clock | None
@@ -204,18 +205,19 @@ class Reader:
         if not self.options.in_context or torch.compiler.is_compiling():  # the operator reads keys
             return table
         refuse_infinity(table.x)
-        series = keys.series_of(table.leading) if series is None else series
+        if len(table.leading) > 1:  # (..., steps, columns) holds a series in each entry
+            series = torch.arange(len(table.x), device="cpu") // max(1, table.leading[-1])
         found = keys.of_array(table.x, series, self.options, self.clock)
         return table.with_keys(self.time + self.group, found)
 
     def keys(
         self, frame: Any, time: Sequence[Label], group: Sequence[Label], start: int = 0
     ) -> Keys:
-        """Those of a Narwhals frame, whose first row is row `start` of a longer table."""
+        """The keys of a Narwhals frame, whose first row is row `start` of a longer table."""
         return keys.of_frame(frame, time, group, self.options, self.clock, start)
 
     def frame(self, frame: Any, columns: Sequence[Column], name: str) -> Frame:
-        """`columns` stand for the used ones, in their order, under the names in this frame."""
+        """`columns` are the fitted ones in their order, renamed as this frame spells them."""
         columns = used(columns)
         every = frames.select(frame, [column.name for column in columns], name).iter_columns()
         return frames.encode(frame, columns, map(_contents, every, columns, self.settings), name)
@@ -226,7 +228,7 @@ class Reader:
         return {column.name: setting.markers for column, setting in pairs if setting.markers}
 
     def _demand_codes(self, x: Tensor) -> None:
-        """An array stands for a fitted frame's categories by their positions."""
+        """In an array, a category of the fitted frame must be given as its whole-number code."""
         codes = x[:, self.coded].detach()
         if len(wrong := (codes.frac().abs() > 0).nonzero()):
             row, place = wrong[0].tolist()

@@ -22,13 +22,13 @@ from .columns import (
     label,
 )
 from .contents import Contents
-from .series import levels_of
+from .series import is_categorical, levels_of
 from .settings import Setting
 from .widening import EXACT_INTEGERS
 
 FEW = 10  # distinct texts are categories if any of them repeats; more must repeat twice on average
 MANY = 100  # more distinct texts than this must be short, and repeat three times on average
-ENOUGH = 20  # values, to overrule a gap or a vague name in judging a column to hold identifiers
+ENOUGH = 20  # values, before a pattern in them is taken as a sign of what the column is
 MOSTLY_BLANK = 0.8  # in a column of text with a larger share of gaps, a blank means "no flag"
 FLAG_NAME = re.compile(r"(.*[\W_])?(?i:[qms]?flags?|qc|qa|qualifiers?)([\W_].*)?|.*[a-z](Flag|QC)")
 IDENTIFIER = re.compile(
@@ -46,15 +46,14 @@ ROW_NUMBER = re.compile(r"(?i)|[#01]|index|no\.?|nr\.?|obs|row|column[ _]?[01]")
 WHEN = re.compile(r"(?i)year|date|datetime|timestamp|time|wave|visit")
 
 
-def classify(
-    series: Any, setting: Setting, declared: bool, numeric: bool
-) -> tuple[Column, Contents | None]:
+def classify(series: Any, setting: Setting, numeric: bool) -> tuple[Column, Contents | None]:
     """The role of a Narwhals series and, if it is used, what it holds.
 
-    It may be `declared` a category, or `numeric`. A category's values are left for the caller to
-    list, from the rows that the reference keeps.
+    If `numeric`, its numbers are taken for quantities. A category's values are left for the caller
+    to list, from the rows that the reference keeps.
     """
-    name, found = label(series.name), _read(series, setting, declared)
+    name, declared = label(series.name), setting.categorical
+    found = setting.key or _read(series, setting)
     if isinstance(found, str):
         if declared and found != NO_VALUES:
             raise TypeError(
@@ -74,9 +73,9 @@ def classify(
     return Column(name, "category" if declared or found.values is not None else "number"), found
 
 
-def _read(series: Any, setting: Setting, declared: bool) -> Contents | str:
+def _read(series: Any, setting: Setting) -> Contents | str:
     """What the series holds, or why it is neither numbers nor categories."""
-    dtype = series.dtype
+    dtype, declared = series.dtype, setting.categorical
     if dtype.is_numeric() or dtype.is_boolean():
         found = contents.read(series, setting.markers)
         blurred = declared and dtype.is_integer() and (abs(found.cells) >= EXACT_INTEGERS).any()
@@ -91,7 +90,7 @@ def _read(series: Any, setting: Setting, declared: bool) -> Contents | str:
         return UNSUPPORTED
     if not found.values:
         return NO_VALUES
-    if not _is_categorical(series) and all(map(is_number, found.values)):
+    if not is_categorical(series) and all(map(is_number, found.values)):
         return Contents(series, found.numbers("x"))
     with suppress(ValueError):  # text with other words in it stays text
         censored = found if declared else found.as_censored(setting)
@@ -100,22 +99,18 @@ def _read(series: Any, setting: Setting, declared: bool) -> Contents | str:
     return found
 
 
-def _is_categorical(series: Any) -> bool:
-    return type(series.dtype).__name__ in ("Categorical", "Enum")
-
-
 def _against_categories(found: Contents) -> str:
     """Why a column of distinct values holds no categories, if it does not."""
     series, values, count = found.series, found.values or [], len(found.present)
     if series.dtype.is_boolean():
         return TICKS if values == [True] and count < len(series) else _as_flags(found)
-    typed, texts = _is_categorical(series), [str(value) for value in values[:1000]]
+    typed, texts = is_categorical(series), [str(value) for value in values[:1000]]
     if not typed and all(dates.DATE.fullmatch(text) for text in texts):
         return DATES
     only_value = len(texts) == 1 and len(levels_of(series)[0]) <= 1
     if only_value or {text.strip().lower() for text in texts} == {"x"}:
         return TICKS
-    if not any(text.strip(";,| ") for text in texts):  # lists of nothing
+    if not any(text.strip(";,| ") for text in texts):  # separators alone, as in an empty list
         return NO_VALUES
     if typed:
         reason = FREE_TEXT if MANY < len(values) == count else ""
@@ -162,7 +157,7 @@ def _against_numbers(found: Contents) -> str:
 
 
 def _are_identifiers(name: str, whole: np.ndarray, complete: bool, integer: bool) -> bool:
-    """Whole numbers could as well be years or counts, so the name has to agree."""
+    """Whole numbers may be years or counts too, so the name must suggest an identifier."""
     enough, rising = len(whole) >= ENOUGH, len(whole) > 2 and bool((np.diff(whole) > 0).all())
     if IDENTIFIER.fullmatch(name):
         return complete or enough or rising
@@ -182,4 +177,5 @@ def _are_dates(name: str, whole: np.ndarray) -> bool:
     telling = len(values) >= 5 and digits > 6
     if not (telling or WHEN.fullmatch(name) or MONTH_NAME.fullmatch(name)):
         return False
-    return len(dates.parse_compact(values, dates.COMPACT.get(digits, ""))) == len(values)
+    texts = (f"{value:.0f}" for value in values)
+    return len(dates.parse(texts, dates.COMPACT.get(digits, ""))) == len(values)

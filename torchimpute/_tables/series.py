@@ -29,12 +29,12 @@ def floats(series: Any) -> np.ndarray:
 
 
 def factorize(series: Any) -> tuple[np.ndarray, list[Any]]:
-    """Each cell's place among the distinct values, or -1 at a gap; and those, as they come."""
+    """Each cell's index among the distinct values, or -1 at a gap, and the distinct values."""
     if series.implementation.is_pandas():  # whose objects Narwhals cannot look up
         index, found = series.to_native().factorize()
         values = list(found)
     else:
-        cells, index = decoded(series).drop_nulls(), np.full(len(series), -1)
+        cells, index = _decoded(series).drop_nulls(), np.full(len(series), -1)
         values = cells.unique(maintain_order=True).to_list()
         if values:
             places = cells.replace_strict(values, range(len(values)), return_dtype=narwhals().Int64)
@@ -43,15 +43,19 @@ def factorize(series: Any) -> tuple[np.ndarray, list[Any]]:
 
 
 def without(index: np.ndarray, values: list[Any], gaps: list[bool]) -> tuple[np.ndarray, list[Any]]:
-    """What `factorize` gave, with those of the values taken out that are `gaps`."""
+    """The result of `factorize` without the values where `gaps` is True."""
     kept = ~np.array(gaps, bool)
     return np.append(np.where(kept, kept.cumsum() - 1, -1), -1)[index], list(compress(values, kept))
 
 
-def decoded(series: Any) -> Any:
+def is_categorical(series: Any) -> bool:
+    return series.dtype in (narwhals().Categorical, narwhals().Enum)
+
+
+def _decoded(series: Any) -> Any:
     """A categorical series as its values; any other as it is."""
     nw, native = narwhals(), series.to_native()
-    if series.dtype not in (nw.Categorical, nw.Enum):
+    if not is_categorical(series):
         return series
     if series.implementation.is_pyarrow():
         return nw.from_native(native.cast(native.type.value_type), series_only=True)
@@ -59,9 +63,9 @@ def decoded(series: Any) -> Any:
 
 
 def levels_of(series: Any) -> tuple[Sequence[Any], bool]:
-    """Those that a categorical dtype declares, used or not, and whether they are ordered."""
+    """The levels that a categorical dtype declares, used or not, and whether they are ordered."""
     nw, native = narwhals(), series.to_native()
-    if series.dtype not in (nw.Categorical, nw.Enum):
+    if not is_categorical(series):
         return (), False
     if series.implementation.is_polars():  # whose plain Categorical declares none
         return getattr(series.dtype, "categories", ()), series.dtype == nw.Enum
@@ -77,7 +81,7 @@ def fill_series(series: Any, column: Column, rows: np.ndarray, fills: np.ndarray
     nw, dtype = narwhals(), series.dtype
     if column.categories:
         values = np.array(column.categories, object)[fills.astype(int)].tolist()
-        if dtype in (nw.Categorical, nw.Enum):
+        if is_categorical(series):
             return _fill_categorical(series, rows, values)
         suits = dtype.is_boolean() if isinstance(values[0], bool) else dtype == nw.String
         if len(rows) == len(series) and not suits:  # an empty column's dtype is arbitrary
@@ -100,7 +104,7 @@ def _fits_a_float(category: Label) -> bool:
 
 def _scatter(series: Any, rows: np.ndarray, values: Any) -> Any:
     nw = narwhals()
-    if series.implementation.is_pyarrow() and series.dtype.is_boolean():  # Arrow 24 spoils these
+    if series.implementation.is_pyarrow() and series.dtype.is_boolean():  # Arrow 24 corrupts them
         return _scatter(series.cast(nw.Int8), rows, list(map(int, values))).cast(nw.Boolean)
     return series.scatter(rows.tolist(), values)
 
@@ -114,7 +118,7 @@ def _fill_categorical(series: Any, rows: np.ndarray, values: list[Label]) -> Any
         native.iloc[rows] = [own.get(value, value) for value in values]
         return nw.from_native(native, series_only=True)
     if series.implementation.is_polars():
-        filled = decoded(series).scatter(rows.tolist(), values)
+        filled = _decoded(series).scatter(rows.tolist(), values)
         if series.dtype == nw.Enum:
             return filled.cast(nw.Enum(dict.fromkeys([*series.dtype.categories, *values])))
         return nw.from_native(filled.to_native().cast(native.dtype), series_only=True)

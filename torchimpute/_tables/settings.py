@@ -1,7 +1,7 @@
 """The options that name columns, resolved once to what they say about each column."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,34 +9,40 @@ from torch import Tensor
 
 from .._core.batch import Limits
 from .._options import Options, by_column, listed, several
-from .columns import Label, locate
+from .columns import GROUP, TIME, Column, Label, locate
 
 
 class Setting(NamedTuple):
-    """How one column's cells are read."""
+    """What the options say about one column."""
 
     markers: tuple[Any, ...] = ()  # from `missing_values`
     side: str = ""  # "below" or "above", if it is censored
-    limit: float = math.nan  # if that is given
+    limit: float | None = None  # the detection limit, if that is given
+    categorical: bool = False  # whether it is named in `categorical` or `ordinal`
+    levels: tuple[Any, ...] | None = None  # if it is named in `ordinal`: those listed, if any
+    key: str = ""  # TIME or GROUP, which no other option applies to
 
 
 def for_columns(options: Options, names: Sequence[Label]) -> list[Setting]:
-    """One for each of the table's columns. The time and the group are read as they are."""
+    """One for each of the table's columns."""
     settings = [Setting()] * len(names)
 
     def places(column: int | str | None, option: str) -> Sequence[int]:
         return range(len(names)) if column is None else [locate(column, names, option)]
 
-    for column, markers in by_column(options.missing_values):
-        for j in places(column, "missing_values"):
-            settings[j] = Setting(settings[j].markers + markers)
-    for column, (side, *rest) in by_column(options.censored):
-        limit = rest[0] if rest and rest[0] is not None else math.nan
-        for j in places(column, "censored"):
-            settings[j] = Setting(settings[j].markers, side, limit)
-    time, group = key_positions(options, names)
-    for j in (*time, *group):
-        settings[j] = Setting()
+    for column in options.categorical or ():
+        settings[locate(column, names, "categorical")] = Setting(categorical=True)
+    for column, levels in listed(options.ordinal):
+        settings[locate(column, names, "ordinal")] = Setting(categorical=True, levels=levels)
+    for named, markers in by_column(options.missing_values):
+        for j in places(named, "missing_values"):
+            settings[j] = settings[j]._replace(markers=settings[j].markers + markers)
+    for named, (side, *limit) in by_column(options.censored):
+        for j in places(named, "censored"):
+            settings[j] = settings[j]._replace(side=side, limit=limit[0] if limit else None)
+    for key, positions in zip((TIME, GROUP), key_positions(options, names), strict=True):
+        for j in positions:
+            settings[j] = Setting(key=key)
     return settings
 
 
@@ -47,17 +53,6 @@ def key_positions(options: Options, names: Sequence[Label]) -> tuple[list[int], 
         [locate(column, names, "time") for column in time],
         [locate(column, names, "group") for column in several(options.group)],
     )
-
-
-def orders_given(options: Options, names: Sequence[Label]) -> dict[int, tuple[Any, ...]]:
-    """The positions of the columns in `ordinal`, each with its levels if they are listed."""
-    return {locate(column, names, "ordinal"): levels for column, levels in listed(options.ordinal)}
-
-
-def declared_categories(options: Options, names: Sequence[Label]) -> set[int]:
-    """The positions of the columns in `categorical` or `ordinal`."""
-    found = {locate(column, names, "categorical") for column in options.categorical or ()}
-    return found | orders_given(options, names).keys()
 
 
 def numeric_markers(settings: Sequence[Setting], coded: Sequence[int]) -> Tensor | None:
@@ -74,18 +69,25 @@ def numeric_markers(settings: Sequence[Setting], coded: Sequence[int]) -> Tensor
     return torch.tensor(padded, dtype=torch.float64, device="cpu").T
 
 
-def limits(
-    options: Options, names: Sequence[Label], numeric: Mapping[Any, bool], cells: Tensor | None
-) -> Limits | None:
-    """`names` are all the table's columns. `numeric` says of each used one whether it is so."""
-    for column, _ in by_column(options.censored):
-        if column is not None and not numeric.get(name := names[locate(column, names, "censored")]):
+def demand_censored_numbers(options: Options, columns: Sequence[Column]) -> None:
+    names = [column.name for column in columns]
+    for named, _ in by_column(options.censored):
+        if named is not None and columns[j := locate(named, names, "censored")].role != "number":
             raise ValueError(
-                f"censored names column {name!r}, which is not one of numbers to fill; leave it "
-                "out, or name the words in it in missing_values"
+                f"censored names column {names[j]!r}, which is not one of numbers to fill; leave "
+                "it out, or name the words in it in missing_values"
             )
-    given = dict(zip(names, for_columns(options, names), strict=True))
-    own = [given[name] if is_numeric else Setting() for name, is_numeric in numeric.items()]
-    pairs = [({"below": 1, "above": -1, "": 0}[setting.side], setting.limit) for setting in own]
+
+
+def limits(
+    columns: Sequence[Column], settings: Sequence[Setting], cells: Tensor | None
+) -> Limits | None:
+    """The `censored` option for these columns, of which it applies to those of numbers."""
+    pairs = [
+        ({"below": 1, "above": -1}[own.side], math.nan if own.limit is None else own.limit)
+        if own.side and column.role == "number"
+        else (0, math.nan)
+        for column, own in zip(columns, settings, strict=True)
+    ]
     side, limit = torch.tensor(pairs, dtype=torch.float64, device="cpu").T.contiguous()
     return Limits(side, limit, cells) if side.any() else None

@@ -8,7 +8,7 @@ import numpy as np
 
 from . import dates
 from .columns import Label, is_number, label
-from .dates import COMPACT, FORMATS, ISO, NUMERALS
+from .dates import COMPACT, FORMATS, LOCAL, NUMERALS, ZONED
 from .series import factorize, floats, narwhals
 
 
@@ -16,11 +16,26 @@ class Stamps(NamedTuple):
     name: Label
     values: np.ndarray  # (rows,) NaN where absent
     kind: str  # "number", or in seconds a "date" or a "time", which may be a duration
-    spelling: str = ""  # the format of their text or digits, which later rows are read in
+    spelling: str  # their format, which the model keeps to read later rows in
 
 
 def read(series: Any, spelling: str = "", start: int = 0) -> Stamps:
-    """A Narwhals series. Text is tried in `spelling` first. Errors count rows from `start`."""
+    """A Narwhals series that `fit` may have read in `spelling`. Errors count rows from `start`."""
+    found = _read(series, spelling, start)
+    # Format 2 did not record whether typed stamps or ISO 8601 text had a zone.
+    known = spelling in (*FORMATS, *COMPACT.values()) and spelling != NUMERALS
+    differs = known and found.kind == "date" and (found.spelling == ZONED) != (spelling == ZONED)
+    if differs and not np.isnan(found.values).all():
+        now, then = ("no", "with") if spelling == ZONED else ("a", "without")
+        raise ValueError(
+            f"time column {found.name!r} has {now} time zone and the imputer was fitted {then} "
+            "one, which would shift the hours of the day; give the stamps as they were at fit, as "
+            "with pandas' tz_localize"
+        )
+    return found
+
+
+def _read(series: Any, spelling: str, start: int) -> Stamps:
     nw, name, dtype = narwhals(), label(series.name), series.dtype
     if dtype.is_numeric():
         return of_numbers(name, floats(series), spelling, start)
@@ -28,7 +43,8 @@ def read(series: Any, spelling: str = "", start: int = 0) -> Stamps:
         cells, values = series.drop_nulls(), np.full(len(series), np.nan)
         ticks = cells.dt.total_microseconds() if dtype == nw.Duration else cells.dt.timestamp("us")
         values[~series.is_null().to_numpy()] = floats(ticks) / 1e6
-        return Stamps(name, values, "time" if dtype == nw.Duration else "date")
+        zone = ZONED if getattr(dtype, "time_zone", None) else LOCAL
+        return Stamps(name, values, "time" if dtype == nw.Duration else "date", zone)
     index, distinct = factorize(series)
 
     def fault(place: int) -> str:
@@ -38,7 +54,7 @@ def read(series: Any, spelling: str = "", start: int = 0) -> Stamps:
     if all(isinstance(value, str) for value in distinct):
         found, kind, own = _of_texts(distinct, spelling, fault)
     else:
-        (found, kind), own = _of_objects(distinct, fault), ""
+        found, kind, own = _of_objects(distinct, fault)
     values = np.array([*found, np.nan])[index]
     if kind == "number":
         return of_numbers(name, values, spelling, start)
@@ -51,13 +67,13 @@ def of_numbers(name: Label, values: np.ndarray, spelling: str = "", start: int =
         row = start + int(np.isinf(values).argmax())
         raise ValueError(f"time column {name!r} is infinite at row {row:,}; mend that cell")
     fitted_as_dates = spelling in COMPACT.values()
-    if not spelling and not np.isnan(values).all():
+    if spelling in ("", LOCAL, ZONED) and not np.isnan(values).all():
         spelling = COMPACT.get(len(f"{np.nanmin(values):.15g}"), "")
     if spelling in COMPACT.values():
-        distinct, index = np.unique(values, return_inverse=True)  # NaN comes last
-        seconds = dates.parse_compact(distinct, spelling)
-        if len(seconds) == (~np.isnan(distinct)).sum():
-            return Stamps(name, np.array([*seconds, np.nan])[index], "date", spelling)
+        distinct, index = np.unique(values, return_inverse=True)
+        seconds = dates.parse((f"{value:.15g}" for value in distinct), spelling)
+        if len(seconds) == len(distinct):
+            return Stamps(name, np.array(seconds)[index], "date", spelling)
         if fitted_as_dates:
             row = int((index == len(seconds)).argmax())
             raise ValueError(
@@ -67,23 +83,27 @@ def of_numbers(name: Label, values: np.ndarray, spelling: str = "", start: int =
     return Stamps(name, values, "number", NUMERALS)
 
 
-def _of_objects(values: Sequence[Any], fault: Callable[[int], str]) -> tuple[list[Any], str]:
+def _of_objects(values: Sequence[Any], fault: Callable[[int], str]) -> tuple[list[Any], str, str]:
+    """The values, their kind and their format."""
     seconds = [dates.seconds(value) for value in values]
-    if None in seconds:
-        raise ValueError(f"{fault(seconds.index(None))}; convert the column to dates or numbers")
+    zoned = [bool(getattr(value, "tzinfo", None)) for value in values]
+    if None in seconds or len(set(zoned)) > 1:
+        place = seconds.index(None) if None in seconds else zoned.index(not zoned[0])
+        raise ValueError(
+            f"{fault(place)}; convert the column to dates or numbers, with a time zone in every "
+            "cell or in none"
+        )
     if all(map(is_number, values)):
-        return seconds, "number"
+        return seconds, "number", NUMERALS
     times = all(isinstance(value, datetime.time | datetime.timedelta) for value in values)
-    return seconds, "time" if times else "date"
+    return seconds, "time" if times else "date", ZONED if zoned[0] else LOCAL
 
 
 def _of_texts(
     texts: Sequence[str], spelling: str, fault: Callable[[int], str]
 ) -> tuple[list[float], str, str]:
     """The values, their kind and their format."""
-    if spelling and spelling not in FORMATS:  # it was fitted on digits
-        spelling = NUMERALS
-    if not spelling or len(found := dates.parse(texts, spelling)) < len(texts):
+    if spelling not in FORMATS or len(found := dates.parse(texts, spelling)) < len(texts):
         found, spelling = _find_format(texts, fault)
     if spelling in (NUMERALS, *dates.MONTH_NAMES):
         return found, "number", spelling
@@ -96,10 +116,11 @@ def _find_format(texts: Sequence[str], fault: Callable[[int], str]) -> tuple[lis
     if not fitting:
         raise ValueError(
             f"{fault(max(map(len, readings.values())))}, which is no date, time or number like "
-            "those before it; mend it, or write the column as in 2024-03-01 18:00"
+            "those before it; mend it, or write the column as in 2024-03-01 18:00, with a time "
+            "zone in every cell or in none"
         )
     first = readings[fitting[0]]
-    for other in fitting[1:] if fitting[0] not in (NUMERALS, ISO) else ():
+    for other in fitting[1:] if fitting[0] not in (NUMERALS, LOCAL, ZONED) else ():
         if (differs := abs(np.subtract(first, readings[other])) > 0).any():
             raise ValueError(
                 f"{fault(int(differs.argmax()))}, which could have the day or the month first; "

@@ -20,7 +20,7 @@ STRETCHES = 8  # of consecutive rows, in a sample for `time` or `group`
 class Sample(NamedTuple):
     table: Any
     numbers: Tensor  # each row's place in the stream
-    series: Tensor | None  # and its entry's, if the batches are (..., steps, columns)
+    series: Tensor | None  # each row's series, if the batches are (..., steps, columns)
 
 
 def sample(batches: Any, most: int | None, stretches: bool = False) -> Sample:
@@ -32,21 +32,19 @@ def sample(batches: Any, most: int | None, stretches: bool = False) -> Sample:
     """
     most, generator = most or DEFAULT_CAP, np.random.default_rng(0)
     parts: list[Any] = []
-    tags: list[np.ndarray] = []  # the (key, row number, entry) of each row in `parts`
+    tags: list[np.ndarray] = []  # the (key, row number, series) of each row in `parts`
     seen, held, threshold = 0, 0, 1.0
     for batch in tables_in(batches):
         part = _read(batch, parts[0] if parts else None, seen)
         numbers, shape = seen + np.arange(len(part)), np.shape(batch)
-        entries = (
-            numbers - (numbers - seen) % max(1, shape[-2]) if len(shape) > 2 else 0 * numbers - 1
-        )
-        keys = generator.random(len(part))
-        if stretches:
-            keys = _by_stretch(numbers, most)
+        series = np.full_like(numbers, -1)
+        if len(shape) > 2:  # a series is known by the number of its first row
+            series = numbers - (numbers - seen) % max(1, shape[-2])
+        keys = _by_stretch(numbers, most) if stretches else generator.random(len(part))
         chosen = np.flatnonzero(keys < threshold)
         if len(chosen) or not parts:
             parts.append(part[chosen])  # a copy: a loader may reuse its memory
-            tags.append(np.stack([keys[chosen], numbers[chosen], entries[chosen]], 1))
+            tags.append(np.stack([keys[chosen], numbers[chosen], series[chosen]], 1))
         seen, held = seen + len(part), held + len(chosen)
         if held > 2 * most:
             kept, tag = _least(parts, tags, most)
@@ -54,9 +52,9 @@ def sample(batches: Any, most: int | None, stretches: bool = False) -> Sample:
     if not seen:
         raise ValueError("the batches hold no rows; if they come from a generator, it is used up")
     kept, tag = _least(parts, tags, most)
-    rows, series = torch.tensor(tag[:, 1:]).long().T.contiguous()
+    rows, whose = torch.tensor(tag[:, 1:]).long().T.contiguous()
     table = kept if isinstance(kept, Tensor) else kept.to_native()
-    return Sample(table, rows, series if (series >= 0).any() else None)
+    return Sample(table, rows, whose if (whose >= 0).any() else None)
 
 
 def kept_rows(count: int, keys: Keys | None, most: int | None) -> Tensor | None:

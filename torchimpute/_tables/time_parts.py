@@ -49,15 +49,21 @@ def combine(
 
     A column of numbers is spelt as its part, such as "month". Errors count rows from `start`.
     """
-    parts = _as_fitted(columns, fitted) if fitted else _identify(columns)
-    pairs = list(zip(parts, columns, strict=True))
-    numbers = {part: column for part, column in pairs if column.kind == "number"}
-    spellings = tuple(part if c.kind == "number" else c.spelling for part, c in pairs)
+    pairs = list(zip(fitted or _identify(columns), columns, strict=True))
     if any(np.isnan(column.values).all() for column in columns):  # whatever its type says
-        return np.full(len(columns[0].values), np.nan), spellings
-    dated = [column.values for column in columns if column.kind != "number"]
-    _check_ranges(numbers, bool(dated), start)
-    return sum(dated) + _seconds({part: c.values for part, c in numbers.items()}), spellings
+        return np.full(len(columns[0].values), np.nan), tuple(part for part, _ in pairs)
+    for part, column in pairs:
+        if (part in (*WORDS, NUMERALS)) != (column.kind == "number"):
+            raise ValueError(
+                f"time column {column.name!r} holds {column.kind}s, unlike the one that the "
+                "imputer was fitted on; give the time in the same way"
+            )
+    numbers = {part: column for part, column in pairs if part in WORDS}
+    # Dates and times are in seconds already. Format 2 added up numbers too, and named no parts.
+    plain = [column.values for part, column in pairs if part not in WORDS]
+    _check_ranges(numbers, bool(plain), start)
+    values = sum(plain) + _seconds({part: column.values for part, column in numbers.items()})
+    return values, tuple(part for part, _ in pairs)
 
 
 def part_named(name: object, taken: Sequence[str] = ()) -> str:
@@ -69,7 +75,7 @@ def part_named(name: object, taken: Sequence[str] = ()) -> str:
 
 
 def _identify(columns: Sequence[Stamps]) -> list[str]:
-    """The part that each column holds. A date counts as the day, and a time as the hour."""
+    """The spellings. In checking the parts, a date counts as the day, and a time as the hour."""
     names, parts = [column.name for column in columns], list[str]()
     dates = [column for column in columns if column.kind == "date"]
     # Spreadsheets and parsers put a bare time on some one day.
@@ -98,24 +104,7 @@ def _identify(columns: Sequence[Stamps]) -> list[str]:
         )
     if parts == ["year", "month"] and str(names[1]).isdecimal() and not any(columns[1].values > 4):
         raise ValueError(f"time column {names[1]!r} could hold months or quarters; {REMEDY}")
-    return parts
-
-
-def _as_fitted(columns: Sequence[Stamps], spellings: Sequence[str]) -> list[str]:
-    """Version 0.2.0 took any number for seconds, which is right only beside a date."""
-    if set(spellings) == {NUMERALS}:
-        raise ValueError(
-            f"the imputer was fitted by a version that added up the time's "
-            f"{listing([column.name for column in columns])}; fit it again"
-        )
-    parts = ["second" if spelling == NUMERALS else spelling for spelling in spellings]
-    for part, column in zip(parts, columns, strict=True):
-        if (part in WORDS) != (column.kind == "number") and not np.isnan(column.values).all():
-            raise ValueError(
-                f"time column {column.name!r} holds {column.kind}s, unlike the one that the "
-                "imputer was fitted on; give the time in the same way"
-            )
-    return parts
+    return [p if c.kind == "number" else c.spelling for p, c in zip(parts, columns, strict=True)]
 
 
 def _check_ranges(numbers: Mapping[str, Stamps], beside_a_date: bool, start: int) -> None:
