@@ -96,6 +96,7 @@ def published(x, reference, method, n_neighbors, alpha="gcv", weights="distance"
 def learnt(imputer):
     """The arrays in an imputer's state_dict, each under the last word of its key."""
     state = {key: tensor.cpu().numpy() for key, tensor in imputer.state_dict().items()}
+    state = {".".join(key.split(".")[-2:]): array for key, array in state.items()}
     source, level, offset, scale = (
         state[f"encoding.{name}"] for name in ("source", "level", "offset", "scale")
     )
@@ -107,17 +108,28 @@ def learnt(imputer):
     state |= {"reference.donors": donors, "reference.known": known}
     named = {key.rpartition(".")[2]: array for key, array in state.items()}
     absent = dict.fromkeys(("known", "relevance", "precision"), np.zeros(0))
-    reach = json.loads(state["header"].tobytes())["model"]["calibration"]["reach"]
-    mean = state.get("estimators.gaussian.mean", state["reference.mean"])
-    own = {"blend": state["blend.weights"], "average": state["reference.mean"], "mean": mean}
-    return absent | named | own | {"reach": reach}
+    stage = json.loads(state["header"].tobytes())["model"]["stages"]["stage"]
+    return (
+        absent
+        | named
+        | {
+            "blend": np.roll(
+                state["blend.weights"][0], 3, 0
+            ),  # with the neighbours' estimates first
+            "average": state["marginals.mean"],
+            "mean": state.get("normal.mean", state["marginals.mean"]),
+            "gain": state["calibration.gain"][0],
+            "floor": state["calibration.floor"][0],
+            "reach": stage["blend"]["calibration"]["reach"],
+        }
+    )
 
 
 def default(x, learnt, n_neighbors=64, relative=True):
     """x filled by the default method, given what `fit` has `learnt`.
 
     Returns the values, their standard deviations and the neighbours. Every incomplete row needs
-    some evidence, and no cell may be wild.
+    some evidence, and no cell may be an outlier.
     """
     source, level, offset, scale = (learnt[n] for n in ("source", "level", "offset", "scale"))
     low, high = (learnt["bounds"][:, source] - offset) / scale

@@ -140,7 +140,7 @@ def scanned(z, weights, donors, bins):
 @pytest.mark.parametrize("width", [3, 32, 128])
 @pytest.mark.parametrize("kind", ["normal", "clusters", "units", "wild"])
 def test_the_scan_errs_within_its_bound(kind, width):
-    """On a GPU, this checks what `doubt` assumes of the tensor cores' rounding."""
+    """On a GPU, this checks what `relative_error` assumes of the tensor cores' rounding."""
     rng = np.random.default_rng(width)
     x = hard_table(kind, rng, 128, width)
     z, weights, donors = x[:32], rng.random((32, width)), x
@@ -149,7 +149,9 @@ def test_the_scan_errs_within_its_bound(kind, width):
     scale = (shift - slack) / (weights * (z - centre) ** 2).sum(1, keepdims=True)
     usable = (shift > 2 * slack)[:, 0]  # elsewhere the row's unit cannot be read back
     truth = scale * (weights[:, None] * (z[:, None] - donors) ** 2).sum(2)
-    within = np.abs(minima[:, 0] - slack - truth) <= slack + triton_scan.doubt(width) * truth
+    within = (
+        np.abs(minima[:, 0] - slack - truth) <= slack + triton_scan.relative_error(width) * truth
+    )
     assert usable.any() and within[usable].all() and (minima >= 0).all()
 
 

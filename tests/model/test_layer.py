@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("method", ["auto", "knn", "rlls"])
 def test_with_rows_no_row_finds_itself(route, method):
     truth = torch.randn(2000, 10, generator=torch.Generator().manual_seed(0))
-    layer, ids = Imputer(method=method, **route).fit(truth), torch.arange(2000)
+    layer, ids = Imputer(method=method, **route).fit(truth).eval(), torch.arange(2000)
     x = truth.index_fill(1, torch.tensor(3), torch.nan)
     leaking, found = layer.explain(x), layer.explain(x, rows=ids)
     assert (leaking.neighbors[:, 0] == ids).all() and not (found.neighbors == ids[:, None]).any()

@@ -39,8 +39,8 @@ def drawn(frame, n=5, **options):
 def test_answers_are_drawn_in_their_true_shares(route, dtype):
     truth = items()
     x = holed(truth).astype(dtype)
-    draws, gaps = drawn(x, **route), x.isna().to_numpy()
-    values = draws.to_numpy(float)[np.tile(gaps, (5, 1))]
+    draws, gaps = drawn(x, 20, **route), x.isna().to_numpy()
+    values = draws.to_numpy(float)[np.tile(gaps, (20, 1))]
     assert set(values) == {1, 2, 3, 4, 5, 6}
     shares = [np.bincount(v.astype(int)) / len(v) for v in (values, truth.to_numpy()[gaps])]
     np.testing.assert_allclose(*shares, atol=0.025)
@@ -71,7 +71,7 @@ def test_a_rare_answer_is_drawn_as_often_as_its_fills_say(options, odds, slope):
     answers = odds + slope * causes.sum(1) + rng.logistic(size=1500) > 0
     x = np.c_[np.where(lost, np.nan, answers), causes]
     imputer = Imputer(**options).fit(x)
-    odds, shares = imputer(x)[lost, 0], imputer.sample(x, 60)[:, lost, 0].mean(0)
+    odds, shares = imputer(x)[lost, 0], imputer.sample(x, 200)[:, lost, 0].mean(0)
     assert abs(shares - odds).max() < 0.3
     assert shares.mean() == pytest.approx(odds.mean(), abs=0.3 * min(odds.mean(), 1 - odds.mean()))
 
@@ -82,7 +82,7 @@ def test_dummies_are_drawn_one_to_a_row_in_their_shares(dtype, shares):
     rng = np.random.default_rng(0)
     dummies = pd.DataFrame(rng.multinomial(1, shares, 2000) * 1.0).add_prefix("d")
     x = holed(dummies, list(dummies)).astype(dtype).assign(a=rng.normal(size=2000))
-    draws = drawn(x, 20)[list(dummies)].to_numpy(float)[np.tile(x.d0.isna(), 20)]
+    draws = drawn(x, 60)[list(dummies)].to_numpy(float)[np.tile(x.d0.isna(), 60)]
     assert np.isin(draws, [0, 1]).all() and (draws.sum(1) == 1).all()
     np.testing.assert_allclose(draws.mean(0), x[list(dummies)].astype(float).mean(), rtol=0.25)
 

@@ -191,7 +191,8 @@ def test_every_part_survives_saving_threads_and_a_small_memory(everything, route
     loaded = Imputer.load(tmp_path / "model.pt", memory_limit=2**20, **route)
 
     def results(imputer):
-        return np.stack([imputer(frame), *imputer.sample(frame, 2)]).astype(float)
+        draws = imputer.sample(frame, 2, generator=torch.Generator().manual_seed(0))
+        return np.stack([imputer(frame), *draws]).astype(float)
 
     expected = results(imputer)
     with ThreadPoolExecutor(2) as threads:
@@ -201,7 +202,8 @@ def test_every_part_survives_saving_threads_and_a_small_memory(everything, route
 
 def test_damage_to_any_part_is_noticed(everything, tmp_path):
     state = everything[0].state_dict()
-    assert {"validity.links.seen", "validity.totals.0.weights", "encoding.grades.steps"} <= {*state}
+    for part in ".links.seen", ".totals.0.weights", ".ordinals.ranks":
+        assert any(key.endswith(part) for key in state), part
     for key in (key for key, tensor in state.items() if tensor.numel()):
         damaged = state[key].flatten().clone(memory_format=torch.contiguous_format)
         damaged.view(torch.uint8)[0] ^= 1

@@ -119,3 +119,12 @@ def test_the_new_names_by_keyword(tmp_path):
 def test_the_new_flags(shell, line):
     shell(*(word.strip("'").format(FOLDER / "rows.csv") for word in line.split()))
     assert line.startswith("evaluate") or list(Path().glob("out.*"))
+
+
+def test_a_unit_that_the_fit_did_not_see():
+    """The figures are those that version 0.2.0 gave."""
+    x = RESULTS["panel/x"][:16] + np.array([0, 0, 0, 0, 100])
+    found = Imputer.load(FOLDER / "panel.pt").explain(x)
+    values, std = (part[np.isnan(x)][:4] for part in (found.values, found.std))
+    np.testing.assert_allclose(values, [2.005101, 0.54246, 0.419036, 1.77107], atol=1e-6)
+    np.testing.assert_allclose(std, [0.247963, 0.073336, 0.061325, 0.219423], atol=1e-6)

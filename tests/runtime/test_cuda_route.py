@@ -294,15 +294,15 @@ def test_only_fit_calls_eigh_and_on_one_matrix_at_a_time(options):
     assert not [name for name, _ in filling.made if any(slow in name for slow in SLOW)]
 
 
-def test_rows_on_the_host_copy_nothing_back_from_the_model():
-    """The model is on META, so any copy from it raises, apart from the one that is made first."""
+def test_rows_on_another_device_get_one_copy_of_the_encoding_and_none_of_the_donors():
+    """The rows are on META, which stands for any device that the model is not on."""
     x = walks(50, 4)
     (stage,) = fit(Batch(x), (), None, Options(), Backend())[0].stages
-    away, expected = stage.to(META), Runner(stage, Options(), Backend()).plan(x)
-    vars(away)["on_host"] = stage.on_host
-    assert stage.on_host is stage.on_host
-    plan = Runner(away, Options(), Backend()).plan(x)
-    assert plan.rows.equal(expected.rows) and plan.gaps.equal(expected.gaps)
+    near = stage.near(x.to(META))
+    assert near.encoding.observed(x.to(META)).device == META and near.reference is None
+    with Calls() as calls:
+        assert stage.near(torch.empty(0, device=META)) is near and stage.near(x) is stage
+    assert not calls.made
 
 
 def test_the_operators_are_kept_out_of_cuda_graphs():

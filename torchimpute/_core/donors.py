@@ -31,9 +31,14 @@ class Reference(Part):
     n_neighbors: int
     edge: bool  # whether one more neighbour is found, to mark where the neighbourhood ends
     even_share: float = 0.2  # of a feature's weight in the search, whatever its relevance
+    # To know a fitted row again: the censored columns, whose fills change once a cell is masked,
+    # and the hashes of the fitted rows that are no donors.
+    censored: tuple[int, ...] = ()
+    other_rows: Annotated[Tensor | None, Form(None, dtype=torch.long)] = None
 
     def is_consistent(self) -> bool:
-        return len(self.donors) > 0 and self.n_neighbors in range(1, MAX_NEIGHBORS + 1)
+        censored = set(self.censored) <= set(range(self.values.shape[1]))
+        return censored and len(self.donors) > 0 and self.n_neighbors in range(1, MAX_NEIGHBORS + 1)
 
     @property
     def k(self) -> int:
@@ -77,9 +82,19 @@ class Reference(Part):
         return prepared[1]
 
     def holds(self, x: Tensor) -> Tensor:
-        """True for the rows that equal one of these, gaps included, in single precision."""
-        hashes, wanted = self._hashes, _row_hashes(x)
+        """True for the rows that equal a fitted one, gaps included, in single precision."""
+        hashes, wanted = self._hashes, self.hash(x)
         return hashes[torch.searchsorted(hashes[:-1], wanted)] == wanted
+
+    def as_given(self, x: Tensor) -> Tensor:
+        """x without its censored columns; (..., columns)."""
+        if not self.censored:
+            return x
+        return x.index_fill(-1, x.new_tensor(self.censored, dtype=torch.long), torch.nan)
+
+    def hash(self, x: Tensor) -> Tensor:
+        bits = (self.as_given(x).float() + 0.0).nan_to_num(torch.inf).contiguous().view(torch.int32)
+        return (bits * mix(torch.arange(x.shape[1], device=x.device), 0)).sum(1)
 
     def weigh(self, evidence: Tensor, gaps: Tensor) -> Tensor:
         """Each feature's weight in a row's distances, by its relevance to the row's gaps."""
@@ -97,9 +112,5 @@ class Reference(Part):
     @cached_property
     def _hashes(self) -> Tensor:
         with torch.inference_mode(False):
-            return _row_hashes(self.values).sort().values
-
-
-def _row_hashes(x: Tensor) -> Tensor:
-    bits = (x.float() + 0.0).nan_to_num(torch.inf).contiguous().view(torch.int32)
-    return (bits * mix(torch.arange(x.shape[1], device=x.device), 0)).sum(1)
+            others = [] if self.other_rows is None else [self.other_rows]
+            return torch.cat([self.hash(self.values), *others]).sort().values

@@ -11,7 +11,7 @@ from .estimator import Chunk, Prediction
 from .parts import Form, Part
 from .training import Training
 
-WIDEST = 2048  # features, for the search for those that are never seen together
+WIDEST_PAIRED = 2048  # features, for the search for those that are never seen together
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class Marginals(Part):
 def _never_together(known: Tensor) -> Tensor | None:
     """True for pairs of features that hardly any row has both of, though many have each."""
     counts = known.sum(0).double()
-    if known.shape[1] > WIDEST or 2 * counts.min() > len(known) + FEWEST_CELLS:
+    if known.shape[1] > WIDEST_PAIRED or 2 * counts.min() > len(known) + FEWEST_CELLS:
         return None
     blocks = known.split(max(1, BLOCK_CELLS // known.shape[1]))
     together = sum(part.T.double() @ part.double() for part in blocks)

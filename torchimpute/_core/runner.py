@@ -115,9 +115,7 @@ class Runner(NamedTuple):
 
     def plan(self, x: Tensor, kept: Tensor | None = None) -> Plan:
         """Count the gaps where x is, a block at a time, so that no row travels for that."""
-        encoding, rules = self.stage.encoding, self.stage.rules
-        if x.device != self.device:
-            encoding, rules = self.stage.on_host
+        encoding, rules = self.stage.near(x).encoding, self.stage.near(x).rules
 
         def count(x: Tensor) -> Tensor:
             gaps = (~encoding.observed(x)).sum(1, dtype=torch.int32).clamp_min(1)

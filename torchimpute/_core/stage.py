@@ -1,5 +1,6 @@
 """One pass of the pipeline:  rows -> encoding -> estimators -> blend -> rules -> rows."""
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -89,11 +90,21 @@ class Stage(parts.Part):
         assert self.rules_for_draws.support is not None
         return self.encoding.encode(self.rules_for_draws.support.quantiles.T)[0]
 
+    def near(self, x: Tensor) -> Self:
+        """Its encoding and limits alone, on x's device, to look at rows without moving them."""
+        if x.device == self.encoding.scale.device:
+            return self
+        if x.device not in self._copies:
+            light = self.replace(
+                estimators=(), blend=None, rules=Rules(self.rules.bounds, self.rules.side)
+            )
+            with torch.inference_mode(False):
+                self._copies[x.device] = light.to(x.device)
+        return self._copies[x.device]
+
     @cached_property
-    def on_host(self) -> tuple[Encoding, Rules]:
-        """What it takes to count the gaps of rows that are in the host's memory."""
-        host = torch.device("cpu")
-        return self.encoding.to(host), Rules(self.rules.bounds, self.rules.side).to(host)
+    def _copies(self) -> dict[torch.device, Self]:
+        return {}
 
     def adding(self, estimator: Estimator) -> Self:
         ordered = sorted((*self.estimators, estimator), key=lambda each: each.reach is not None)
@@ -123,25 +134,19 @@ class Stage(parts.Part):
     def recall(self, chunk: Chunk) -> tuple[list[Prediction], Tensor]:
         """The predictions of the estimators with a reach, and each gap's least remoteness.
 
-        Where one of them has no value of the unit to go on and another has, it defers to that one.
+        Where one has no value of the unit to go on and a later one has, it defers to that one.
         """
         found = [prepared(chunk, each) for each in self.contextual]
-        classes = [
-            torch.zeros_like(chunk.observed, dtype=torch.uint8) if own is None else own
-            for own in (each.remoteness for each in found)
-        ]
-        for i, j in ((i, j) for i in range(len(found)) for j in range(len(found)) if i != j):
-            one, other, defers = (
-                found[i],
-                found[j],
-                (classes[i] == NO_VALUE) & (classes[j] < NO_VALUE),
+        beside = torch.zeros_like(chunk.observed, dtype=torch.uint8)
+        classes = [beside if each.remoteness is None else each.remoteness for each in found]
+        for i, j in itertools.combinations(range(len(found)), 2):
+            defers = (classes[i] == NO_VALUE) & (classes[j] < NO_VALUE)
+            (estimates, variance, *_), later = found[i], found[j]
+            if variance is not None and later.variance is not None:
+                variance = later.variance.where(defers, variance)
+            found[i] = Prediction(
+                later.estimates[:, :1].where(defers[:, None], estimates), variance
             )
-            one = one._replace(
-                estimates=other.estimates[:, :1].where(defers[:, None], one.estimates)
-            )
-            if one.variance is not None and other.variance is not None:
-                one = one._replace(variance=other.variance.where(defers, one.variance))
-            found[i] = one
         return found, torch.stack(classes).amin(0)
 
     def predict(self, chunk: Chunk) -> Answer:

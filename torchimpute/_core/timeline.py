@@ -163,7 +163,8 @@ def windows(keys: Keys, reach: float, size: int) -> Iterator[tuple[Tensor, Tenso
         first, stop = (int(torch.searchsorted(unit, unit[row], right=end)) for end in (False, True))
         low = torch.searchsorted(stamp[first:stop], stamp[row] - reach)
         high = torch.searchsorted(stamp[first:stop], stamp[row] + reach, right=True)
-        return first + int(low), first + int(high)
+        # One more row on each side tells a long hole from the end of the unit.
+        return max(first, first + int(low) - 1), min(stop, first + int(high) + 1)
 
     start = 0
     while start < len(order):

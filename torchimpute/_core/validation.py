@@ -16,9 +16,9 @@ from .training import Training
 
 
 class Validation(NamedTuple):
-    """The estimates at some cells of a holdout. To spare memory, each feature's are packed.
+    """The estimates at some cells of a holdout.
 
-    So a row here is no row of the table. Row 0 holds nothing.
+    To spare memory, each feature's cells are moved up to rows 1, 2, 3 and so on. Row 0 stays empty.
     """
 
     holdout: Holdout  # packed alike, and without the cells that no estimator could say anything of

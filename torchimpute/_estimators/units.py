@@ -27,7 +27,7 @@ from .._core.training import Training
 from .feature_groups import LARGEST_GROUP, related_features, varied_features, widened
 
 PASSES = 12
-EXACT = 1e9  # the precision of an observed cell
+OBSERVED = 1e9  # the precision of an observed cell
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +89,7 @@ class UnitLevels(Estimator):
                 cells = rows[:, None], g
                 level, unsure = _given(between, means[:, g] - self.centre[g], precision[:, g])
                 level = level + self.centre[g]
-                own, scatter = _given(within, z[cells] - level, EXACT * observed[cells])
+                own, scatter = _given(within, z[cells] - level, OBSERVED * observed[cells])
                 low, high = self.bounds[:, g]
                 estimates[cells] = (level + own).clamp(
                     low.minimum(means[:, g]), high.maximum(means[:, g])
@@ -130,7 +130,7 @@ class UnitLevels(Estimator):
         levels, precision = (means[some] - centre) * (counts[some] > 0), counts[some] / scatter
         groups = related_features(z[rows])
         between = tuple(_fit(levels[:, g], precision[:, g], 1 + 0 * scatter[g]) for g in groups)
-        within = tuple(_fit(deviations[:, g], EXACT * telling[:, g], scatter[g]) for g in groups)
+        within = tuple(_fit(deviations[:, g], OBSERVED * telling[:, g], scatter[g]) for g in groups)
 
         units = named_units(keys)
         named = torch.searchsorted(every, units[:-1])

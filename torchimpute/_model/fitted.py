@@ -108,8 +108,7 @@ class Fitted:
 
     def _check_values(self, x: Tensor, stage: Stage) -> None:
         """Refuse infinities, and warn of outliers that `fit` has not. It waits for the GPU once."""
-        encoding = stage.encoding if x.device == stage.encoding.scale.device else stage.on_host[0]
-        odd = ~(encoding.inliers(x) | x.isnan()) | x.isinf()
+        odd = ~(stage.near(x).encoding.inliers(x) | x.isnan()) | x.isinf()
         if odd.any():
             refuse_infinity(x)
             if columns := [j for j in positions(odd.any(0)) if j not in self.model.outlying]:

@@ -57,7 +57,7 @@ def _pull_back(gradient: Tensor, batch: Batch, runner: Runner) -> Tensor:
     again = torch.is_grad_enabled()  # the result is to be differentiated in its turn
     runner = runner._replace(backend=runner.backend.for_autograd(twice=again))
     batch = batch._replace(prepared={**batch.prepared, "gradient": gradient})
-    incomplete = runner.stage.rules.to(gradient.device).to_fill(batch.x).any(1, keepdim=True)
+    incomplete = runner.stage.near(batch.x).rules.to_fill(batch.x).any(1, keepdim=True)
     out, largest = gradient.masked_fill(incomplete, 0), torch.finfo(gradient.dtype).max
     for window in runner.windows(batch, BACKWARD_COST):
         found = _through_window(window, runner, again).to(out.device)

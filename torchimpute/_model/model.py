@@ -26,7 +26,8 @@ class Summary(Part):
     levels: Annotated[tuple[Tensor, ...], Form(None)]  # of each of those, ascending
 
     def is_consistent(self) -> bool:
-        return len(self.levels) == len(self.categorical)
+        ascending = all((own.diff() > 0).all() for own in self.levels)
+        return ascending and len(self.levels) == len(self.categorical)
 
     @classmethod
     def of(cls, x: Tensor, encoding: Encoding) -> Self:

@@ -28,12 +28,15 @@ from .._runtime.chunks import memory_limit
 from .predict import fill
 
 RANDOM_DONORS, BESIDE_NEIGHBORS = 128, 24  # from the whole column: alone, and with a row's own
-# Their weight, for the neighbours' 1. Neighbours lack extreme answers, and among few values the
-# fill's mean and variance tell nearly all. Among many, only the neighbours know of a heap.
+# The random donors' weight, where the neighbours have 1. In a column of few values it is large,
+# because neighbours seldom have the extreme answers. In a column of many it is small, because only
+# the neighbours show whether the row lies in a heap.
 AMONG_MANY, AMONG_FEW = 0.1, 3.0
 END_SHARE = 1e-3
 DRAW_CELLS = 30  # numbers that one draw holds for each feature
-WIDEST = 2.0  # variance of a draw's logarithm; with more, nearly all would lie far below the fill
+MOST_LOG_VARIANCE = (
+    2.0  # variance of a draw's logarithm; with more, nearly all would lie far below the fill
+)
 
 
 def sample(batch: Batch, runners: Sequence[Runner], n: int, seed: Tensor, start: int = 0) -> Tensor:
@@ -105,7 +108,7 @@ def _normal(answer: Answer, noise: Noise, encoding: Encoding, support: Support |
     height = height.where(height > 0, margin)
     floor = margin.minimum(height / 2)  # the last known value, unless the fill is near or past it
     room = height - floor
-    spread = (variance / room.square().clamp_min(TINY)).log1p().clamp_max(WIDEST)
+    spread = (variance / room.square().clamp_min(TINY)).log1p().clamp_max(MOST_LOG_VARIANCE)
     skewed = floor + room * (side * spread.sqrt() * noise.scores - spread / 2).exp()
     if encoding.log:  # these are skewed already, and only need to be kept in range
         top = side * (ends[1].maximum(z) + 1 / encoding.scale - bound)  # e times the largest value
@@ -146,7 +149,7 @@ def _choices(
 def _random_donors(row: Tensor, feature: Tensor, count: int, stage: Stage, chunk: Chunk) -> Donors:
     """For each gap, `count` values from all through its column, and then the column's two ends.
 
-    Those have next to no share. So a rare answer is always on offer to a fill that calls for it.
+    The ends have a tiny share, which is enough for a fill near one of them to draw it.
     """
     support, seeds = stage.rules_for_draws.support, chunk.batch.row_seeds
     assert support is not None and seeds is not None

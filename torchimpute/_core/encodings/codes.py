@@ -8,15 +8,16 @@ from torch import Tensor
 
 from ..columnwise import extremes, positions
 
-MOST_ROWS = 8192
+SEARCHED_ROWS = 8192
 MOST_CODES = 3  # at one end of a column, as in 97, 98 and 99
 CODE = re.compile(r"-?(9+[5-9]?|77+|88+)(\.9+)?|-[1-9]0*")
 NEAR, FAR = 0.5, 3.0  # the gap that sets a value apart, in ranges of the rest: if a CODE, if not
+COINCIDENCE = 0.05  # the chance, under which a group's standing out in another column is none
 
 
 def find_codes(x: Tensor, categorical: Sequence[int]) -> dict[int, list[float]]:
-    """By column, the repeated values that lie apart at either end."""
-    x = x[:: len(x) // MOST_ROWS + 1]
+    """By column, the repeated values that lie apart at either end, unless they are readings."""
+    x = x[:: len(x) // SEARCHED_ROWS + 1]
     repeated = (x[:, None] == extremes(x).to(x.dtype)).sum(0, dtype=torch.int32).amax(0) > 1
     repeated[list(categorical)] = False
     columns = positions(repeated)
@@ -28,7 +29,38 @@ def find_codes(x: Tensor, categorical: Sequence[int]) -> dict[int, list[float]]:
         )
         for j, values in zip(columns, ordered, strict=True)
     }
+    cells = {(j, v): (x[:, j] - v).abs() <= 1e-6 * abs(v) for j in found for v in found[j]}
+    evidence = x.clone()
+    for (column, _), group in cells.items():
+        evidence[group, column] = torch.nan
+    # A 9 or a far heap may well be a reading, and is one if another column tells where it occurs.
+    for (column, value), group in cells.items():
+        doubtful = value == 9 or not _looks_like_a_code(value)
+        if doubtful and stands_out(evidence, column, group):
+            found[column].remove(value)
     return {column: values for column, values in found.items() if values}
+
+
+def stands_out(x: Tensor, column: int, group: Tensor) -> bool:
+    """Whether few other rows lie among the group's values in some other column, as with a flag."""
+    step = len(x) // 1024 + 1  # a sample of the other rows tells as much
+    inside, outside = x[group], x[::step][~group[::step]]
+    low, high = extremes(inside)
+    members, others = ((~part.isnan()).sum(0).double() for part in (inside, outside))
+    among = ((outside >= low) & (outside <= high)).sum(0)
+
+    def log_ways(strangers: Tensor) -> Tensor:
+        return (members + strangers).lgamma() - (strangers + 1.0).lgamma()
+
+    # The chance that members drawn at random lie so close together, in any of the columns.
+    chance = members * (log_ways(among) - log_ways(others)).exp() * (x.shape[1] - 1)
+    apart = (chance < COINCIDENCE) & (members >= 2) & (among < COINCIDENCE * others)
+    apart[column] = False
+    return bool(apart.any())
+
+
+def _looks_like_a_code(value: float) -> bool:
+    return bool(CODE.fullmatch(f"{value:.7g}")) and value != 9.9
 
 
 def _apart(values: Tensor, counts: Tensor) -> list[float]:
@@ -42,11 +74,13 @@ def _apart(values: Tensor, counts: Tensor) -> list[float]:
     step = float(values.diff().min()) if len(values) > 1 else 0.0
 
     def is_code(place: int, gap: float, span: float) -> bool:
-        if CODE.fullmatch(f"{numbers[place]:.7g}") and numbers[place] != 9.9:
+        if _looks_like_a_code(numbers[place]):
             return repeats[place] > 1 and gap >= max(
                 NEAR * span * (1 + (numbers[place] == 9)), 2 * step
             )
-        return 2 < repeats[place] < total / 2 and gap > FAR * span and len(numbers) > 10
+        # A heap of zeros is a machine that is off, or a dose that was not given.
+        apart = gap > FAR * span and numbers[place] != 0
+        return 2 < repeats[place] < total / 2 and apart and len(numbers) > 10
 
     cuts = [(low, high) for low in range(MOST_CODES + 1) for high in range(MOST_CODES + 1)]
     for low, high in sorted(cuts, key=sum, reverse=True):

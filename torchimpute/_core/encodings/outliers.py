@@ -10,11 +10,10 @@ from torch import Tensor
 
 from ..columnwise import extremes, positions
 from ..constants import FEWEST_CELLS
-from .codes import FAR
+from .codes import FAR, stands_out
 
 SUSPECT = 30  # central ranges outside the column's central range, from which a cell is suspect
 LEAP = 30  # a tail ends where a value is this many times as far out as the one before it
-COINCIDENCE = 0.05  # the chance, under which a group's standing out in another column is none
 
 
 def unbounded(x: Tensor) -> Tensor:
@@ -49,14 +48,14 @@ def find_outlier_bounds(x: Tensor, categorical: Sequence[int]) -> Tensor:
 
 
 def bounds_inside(codes: Mapping[int, list[float]], x: Tensor) -> Tensor:
-    """Outlier bounds that just exclude these codes, which lie at the ends of their columns."""
+    """Outlier bounds halfway between these codes and the other values of their columns."""
     bounds = unbounded(x)
     for column, values in codes.items():
         cells, own = x[:, column].double(), bounds.new_tensor(values)
         others = cells[~cells.isnan() & ~torch.isclose(cells[:, None], own, 1e-6, 0).any(1)]
-        middle = others.sort().values[len(others) // 2]
-        bounds[0, column] = own.lerp(middle, 1e-3).where(own < middle, -torch.inf).max()
-        bounds[1, column] = own.lerp(middle, 1e-3).where(own > middle, torch.inf).min()
+        low, high = others.aminmax()
+        bounds[0, column] = own.lerp(low, 0.5).where(own < low, -torch.inf).max()
+        bounds[1, column] = own.lerp(high, 0.5).where(own > high, torch.inf).min()
     return bounds
 
 
@@ -65,11 +64,12 @@ def tighter(one: Tensor, other: Tensor) -> Tensor:
 
 
 def for_later_rows(x: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
-    """Outlier bounds, and a code on each side, for readings `FAR` ranges outside those of x.
+    """What makes a later reading an outlier: bounds, and a code on each side; both (2, columns).
 
-    A trend may well go that far, but not across zero. Nor will it land on a code such as -999 or
-    9999. Only the first of those is needed, since the next is past any outlier bounds. On
-    the other side of zero, -999 is a code at any distance.
+    A trend may carry a reading `FAR` ranges outside those of x. It is an outlier there only if it
+    has a sign that its column never had, or is a code such as 999. The code is the nearest number
+    of all nines, since the next is past the usual outlier bounds. In a column that was never
+    negative, it is -999.
     """
     low, high = extremes(x)
     judged = numbers & (high > low) & ((~x.isnan()).sum(0) >= FEWEST_CELLS)
@@ -100,18 +100,6 @@ def _past_the_tail(
     breaks = positions(suspect & ((out > LEAP * before) | (repeats > 1) & (out > 3 * before)))
     for start, end in zip(breaks, [*breaks[1:], len(out)], strict=False):
         group = (values - low >= out[start]) & (values - low <= out[end - 1])
-        if end - start < 2 or not _stands_out(x, column, group):
+        if end - start < 2 or not stands_out(x, column, group):
             return torch.maximum(high + reach, low + 2 * before[start])
     return (low + LEAP * out[-1]).clamp_max(torch.finfo(out.dtype).max)
-
-
-def _stands_out(x: Tensor, column: int, group: Tensor) -> bool:
-    """Whether few other rows lie among the group's values in some other column, as with a flag."""
-    others = torch.cat([x[:, :column], x[:, column + 1 :]], 1)
-    if not others.shape[1]:
-        return False
-    low, high = extremes(others[group])
-    among = ((others >= low) & (others <= high)).sum(0) / (~others.isnan()).sum(0).clamp_min(1)
-    members = (~others[group].isnan()).sum(0)
-    chance = members * among ** (members - 1).clamp_min(0) * others.shape[1]
-    return bool(((chance < COINCIDENCE) & (members >= 2) & (among < 0.05)).any())

@@ -16,7 +16,7 @@ from .duplicates import Family, families, occurrences
 from .holdout import Holdout
 from .ranks import Ranks
 
-WIDEST = 1024  # columns; a wider table never forms a columns × columns matrix
+WIDEST_COMPARED = 1024  # columns; a wider table never forms a columns × columns matrix
 TOGETHER = 0.5  # the correlation of two columns' gaps, from which they are one block
 OUTAGE = 0.9  # of the columns that have gaps: a row that lacks this many is copied whole
 FEWEST_KEYS = 512  # of distinct rows, however many copies each of them has
@@ -99,7 +99,7 @@ def _blocks(gaps: Tensor) -> Tensor:
     """For each column, the first of those that go missing with it."""
     count, width = gaps.shape
     columns, totals = torch.arange(width, device=gaps.device), gaps.sum(0).double()
-    if width > WIDEST:  # only where the gaps are the very same
+    if width > WIDEST_COMPARED:  # only where the gaps are the very same
         keys = (gaps * mix(torch.arange(count, device=gaps.device), 0)[:, None]).sum(0)
         _, labels = keys.where(totals >= 3, columns).unique(return_inverse=True)
     else:
@@ -121,7 +121,7 @@ def _propensities(ranks: Ranks, gaps: Tensor, blocks: Tensor) -> Tensor:
     A linear regression of the gaps, shrunk by how much of it could be chance.
     """
     count, width = gaps.shape
-    if 4 * width > min(count, WIDEST):
+    if 4 * width > min(count, WIDEST_COMPARED):
         return torch.ones_like(gaps, dtype=torch.float64)
     inputs = ranks.centred.double()
     inputs = inputs - inputs.mean(0)

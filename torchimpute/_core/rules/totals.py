@@ -14,7 +14,7 @@ from ..parts import Form, Part
 from ..seeded import mix, to_uniform
 from .support import Support
 
-MOST_PARTS, MOST_ROWS = 30, 2**13  # that are searched; all rows check a find
+MOST_PARTS, SEARCHED_ROWS = 30, 2**13  # that are searched; all rows check a find
 SPARE_ROWS = 8  # beyond the number of parts, for an exact fit to be no accident
 FEW_PARTS = 3  # more than these must have whole weights, as those of spectra do not
 TOLERANCE = 1e-6  # of the terms' sizes, which allows for float32
@@ -113,7 +113,7 @@ class Totals(Part):
 
 def find_totals(values: Tensor, completed: Tensor) -> tuple[Totals, ...]:
     """`completed` has guesses at the gaps of `values`. It suggests which columns to try."""
-    stride = -(-len(values) // MOST_ROWS)
+    stride = -(-len(values) // SEARCHED_ROWS)
     sample = completed[::stride]
     deviations = sample.std(0, correction=0)
     columns = ((deviations > 0) & deviations.isfinite()).nonzero()[:WIDEST_COVARIANCE, 0]

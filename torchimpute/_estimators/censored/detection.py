@@ -57,7 +57,8 @@ class Detection(Part):
     def log_chance(self, mean: Tensor, variance: Tensor) -> Tensor:
         """log P(missing) for z ~ N(mean, variance)."""
         edge, _ = self._edge(mean, variance)
-        return torch.logaddexp(self._log_random, self._log_rest + log_ndtr(edge))
+        terms = torch.broadcast_tensors(self._log_random, self._log_rest + log_ndtr(edge))
+        return torch.stack(terms).logsumexp(0)  # `logaddexp` has no second derivative at -inf
 
     def given_missing(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and variance of z ~ N(mean, variance), given that it went missing."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._core.batch import Batch
-from ..._core.columnwise import any_in_row
+from ..._core.columnwise import any_in_row, positions
 from ..._core.donors import Reference
 from ..._core.estimator import Chunk, Estimator
 from ..._core.runner import Runner
@@ -50,6 +50,7 @@ def fit(kind: Callable[[Reference, LocalFit], Kind], training: Training, stage: 
     reference = Reference(
         training.x, z, training.known, rows, stage.marginals.variance, None,
         n_neighbors=training.options.n_neighbors or usual, edge=not published,
+        censored=tuple(positions(training.limits.side != 0)) if training.limits else (),
     )  # fmt: skip
     if published:
         return kind(_with_complete_rows(reference, training, stage), local)
@@ -99,8 +100,10 @@ def _with_complete_rows(reference: Reference, training: Training, stage: Stage) 
         reference = reference.replace(donors=training.z[chosen], rows=reference.rows[chosen])
     if not training.lasting:  # then no holdout is made
         return reference
-    whole = len(reference.donors) == len(chosen)
-    return reference.replace(known=training.shown if whole else training.shown[chosen])
+    if len(reference.donors) == len(chosen):
+        return reference.replace(known=training.shown)
+    others = reference.hash(training.x[~chosen])
+    return reference.replace(known=training.shown[chosen], other_rows=others)
 
 
 def _refresh_roughly(estimator: Kind, batch: Batch, training: Training, stage: Stage) -> Kind:

@@ -26,8 +26,10 @@ def _unmasked_copy(found: Tensor, chunk: Chunk, reference: Reference) -> Tensor:
     """True at the first donor that has all of the row's values.
 
     A fitted row with only its own gaps has not been masked, so such a donor is another row.
+    Where all the nearest have those values they are common, and give nothing away.
     """
     x = chunk.batch.x.detach()
-    x = x.where(chunk.encoding.inliers(x), torch.nan)
+    x = reference.as_given(x.where(chunk.encoding.inliers(x), torch.nan))
     same = ((reference.values[found].to(x.dtype) == x[:, None]) | x.isnan()[:, None]).all(2)
-    return same & (same.cumsum(1) == 1) & ~reference.holds(x)[:, None]
+    masked = ~reference.holds(x) & (same.sum(1) < NEAREST)
+    return same & (same.cumsum(1) == 1) & masked[:, None]

@@ -24,7 +24,7 @@ from ..._core.training import Training
 from ..feature_groups import related_features, varied_features, widened
 from .autoregression import improve, random_walk
 from .cycles import Cycle, seasonal_lags
-from .log_choice import choose_logs
+from .log_choice import logs_by_changes
 from .paths import path_noise
 from .shared import SharedPath
 from .smoother import Grid, forecast, smooth
@@ -104,7 +104,7 @@ class AlongTime(Estimator):
         x, seen = line.pool(training.z[rows][:, features], training.shown[rows][:, features])
         spike = spike_limits(x, seen, line)
         seen = seen & ~find_spikes(x, seen, line, spike, causal)
-        log = choose_logs(x, seen, ~line.opens)
+        log = logs_by_changes(x, seen, ~line.opens)
         centre, scale, _ = moments(log.forward(x).where(seen, torch.nan))
         scale = scale.where(scale > 1e-9, 1 / log.unit)
         y = (log.forward(x) - centre) / scale

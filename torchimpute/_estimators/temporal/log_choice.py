@@ -15,7 +15,7 @@ JUMPY = 0.1  # see `_jumpiness`; from here the transform fades, and at twice thi
 MOST_EVIDENCE = 200  # cap the count of pairs, for stability
 
 
-def choose_logs(z: Tensor, seen: Tensor, linked: Tensor) -> LogTransform:
+def logs_by_changes(z: Tensor, seen: Tensor, linked: Tensor) -> LogTransform:
     """The transform under which the changes between successive rows are likeliest.
 
     `linked` (rows,) is True where a row follows on from the one before.

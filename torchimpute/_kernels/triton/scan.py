@@ -6,7 +6,7 @@ until the last layer, so the inner loop neither writes nor reduces across thread
 
 d² = [w, -2wz] · [r², r] + Σwz², about the donors' centre. Each factor is scaled into float16's
 range and split into a high and a low half, and three products give about float32's precision.
-With Z = Σwz², the terms' sizes sum to at most 5(Z + d²), which bounds the error: see `prior_votes`.
+With Z = Σwz², the terms' sizes sum to at most 5(Z + d²), whence `relative_error`.
 """
 
 import functools
@@ -64,8 +64,8 @@ class Frame(NamedTuple):
         return Frame(donors[:: len(donors) // 256 + 1].mean(0), *donors.aminmax(dim=0))
 
 
-def prior_votes(width: int) -> float:
-    """A scanned distance is within prior_votes · (Z + d²) of the true one, underflow aside.
+def relative_error(width: int) -> float:
+    """A scanned distance is within relative_error · (Z + d²) of the true one, underflow aside.
 
     Tensor cores truncate as they add. This allows one float32 step of the whole sum for each of
     the 2 · width terms, half as much again for partial sums, and 16 for the split into halves.
@@ -98,8 +98,8 @@ def pack_rows(
     packed, block = _allocate(count, side, z.device), PACKED_CELLS // side
     shifts = z.new_empty(count, 2, dtype=torch.float32)
     launch(
-        _pack_rows, count, z, weights, wanted, *frame, *packed, shifts, count, prior_votes(width),
-        width=width, SIDE=side, ROWS=block,
+        _pack_rows, count, z, weights, wanted, *frame, *packed, shifts, count,
+        relative_error(width), width=width, SIDE=side, ROWS=block,
     )  # fmt: skip
     return packed, shifts
 
@@ -199,8 +199,8 @@ def _pack_donors(
 def _pack_rows(
     z: tl.tensor, weights: tl.tensor, wanted: tl.tensor,
     centre: tl.tensor, low: tl.tensor, high: tl.tensor,
-    halves: tl.tensor, flags: tl.tensor, shifts: tl.tensor, rows: tl.tensor, prior_votes: tl.tensor,
-    width: tl.tensor, SIDE: tl.constexpr, ROWS: tl.constexpr,
+    halves: tl.tensor, flags: tl.tensor, shifts: tl.tensor, rows: tl.tensor,
+    relative_error: tl.tensor, width: tl.tensor, SIDE: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, j = own_rows(rows, ROWS), tl.arange(0, SIDE)[None, :]
     real = (row < rows) & (j < width)
@@ -216,7 +216,7 @@ def _pack_rows(
 
     # Rounding; underflow in either factor; and distances that count as 0, which all tie.
     sizes = tl.sum(square + tl.abs(linear), 1, keep_dims=True)
-    slack = (prior_votes * norm + sizes * UNDERFLOW + 2 * ROUNDING) * scale
+    slack = (relative_error * norm + sizes * UNDERFLOW + 2 * ROUNDING) * scale
     slack += width * (UNDERFLOW * REACH * (REACH + 1))
     tl.store(shifts + 2 * row, (norm * scale + slack).to(tl.float32))
     tl.store(shifts + 2 * row + 1, slack.to(tl.float32))

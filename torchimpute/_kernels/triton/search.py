@@ -95,7 +95,7 @@ def _nearest(
     rows, shifts = scan.pack_rows(z, weights, wanted, frame)
     minima = scan.scan(rows, shifts, packed, bins, layer_mask)
     keys, warps = z.new_empty(count, k, dtype=torch.long), max(1, padded(k) // 128)
-    margin = 1 + 4 * (scan.prior_votes(width) + layer_mask * 2.0**-23)
+    margin = 1 + 4 * (scan.relative_error(width) + layer_mask * 2.0**-23)
     launch(
         _select, count, z, weights, rows.flags, shifts, donors, packed.flags, minima, keys,
         count, k, bins, layers, layer_mask, margin,

@@ -85,7 +85,10 @@ def migrate(old: Stored, options: Mapping[str, Any]) -> Model:
     if old.censoring:
         stages.insert(0, _censoring(old.censoring))
     clock = _same(old.context.clock) if old.context else None
-    return Model(tuple(stages), Summary.of(reference.values, encoding), clock, old.reference.n_rows)
+    unknown = tuple(range(len(encoding.first)))  # any column may have had outliers
+    return Model(
+        tuple(stages), Summary.of(reference.values, encoding), clock, old.reference.n_rows, unknown
+    )
 
 
 def _same(old: Any, name: str | None = None, **changed: Any) -> Any:
