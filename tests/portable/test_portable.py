@@ -57,7 +57,7 @@ def imputer():
     fitted = Imputer(categorical=[0], missing_values=MARKER, add_indicator=True).fit(mixed(300, 0))
     encoding = fitted_of(fitted).model.encoding
     assert encoding.log and encoding.outlier_bounds[1, 2] < 1e4
-    return fitted
+    return fitted.eval()
 
 
 @pytest.fixture(scope="module")

@@ -44,7 +44,8 @@ def find_codes(x: Tensor, categorical: Sequence[int]) -> dict[int, list[float]]:
 def stands_out(x: Tensor, column: int, group: Tensor) -> bool:
     """Whether few other rows lie among the group's values in some other column, as with a flag."""
     step = len(x) // 1024 + 1  # a sample of the other rows tells as much
-    inside, outside = x[group], x[::step][~group[::step]]
+    rest = ~group & ~x[:, column].isnan()
+    inside, outside = x[group], x[::step][rest[::step]]
     low, high = extremes(inside)
     members, others = ((~part.isnan()).sum(0).double() for part in (inside, outside))
     among = ((outside >= low) & (outside <= high)).sum(0)
