@@ -1,6 +1,7 @@
 """`LLSImputer`, a scikit-learn transformer that can stand in for `KNNImputer`."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +20,7 @@ __all__ = ["LLSImputer"]
 
 
 @documents_options
+@dataclass(kw_only=True, repr=False, eq=False)
 class LLSImputer(TransformerMixin, BaseEstimator):
     """Fills missing values by local least squares. Fitted on data frames, it returns them.
 
@@ -33,56 +35,29 @@ class LLSImputer(TransformerMixin, BaseEstimator):
         feature_names_in_: Their names, if they were all strings.
     """
 
-    def __init__(
-        self,
-        *,
-        missing_values: Any = np.nan,
-        keep_empty_features: bool = True,
-        copy: bool = True,
-        method: str = Options.method,
-        n_neighbors: int | None = Options.n_neighbors,
-        alpha: Any = Options.alpha,
-        weights: str = Options.weights,
-        standardize: bool = Options.standardize,
-        bounds: Any = Options.bounds,
-        categorical: Any = Options.categorical,
-        ordinal: Any = Options.ordinal,
-        snap: bool = Options.snap,
-        time: Any = Options.time,
-        group: Any = Options.group,
-        max_gap: Any = Options.max_gap,
-        causal: bool = Options.causal,
-        censored: Any = Options.censored,
-        add_indicator: bool = Options.add_indicator,
-        backend: str = Options.backend,
-        device: Any = Options.device,
-        max_reference: int | None = Options.max_reference,
-        memory_limit: int | None = Options.memory_limit,
-        progress: bool = Options.progress,
-    ) -> None:
-        self.missing_values = missing_values
-        self.keep_empty_features = keep_empty_features
-        self.copy = copy
-        self.method = method
-        self.n_neighbors = n_neighbors
-        self.alpha = alpha
-        self.weights = weights
-        self.standardize = standardize
-        self.bounds = bounds
-        self.categorical = categorical
-        self.ordinal = ordinal
-        self.snap = snap
-        self.time = time
-        self.group = group
-        self.max_gap = max_gap
-        self.causal = causal
-        self.censored = censored
-        self.add_indicator = add_indicator
-        self.backend = backend
-        self.device = device
-        self.max_reference = max_reference
-        self.memory_limit = memory_limit
-        self.progress = progress
+    missing_values: Any = np.nan
+    keep_empty_features: bool = True
+    copy: bool = True
+    method: str = Options.method
+    n_neighbors: int | None = Options.n_neighbors
+    alpha: Any = Options.alpha
+    weights: str = Options.weights
+    standardize: bool = Options.standardize
+    bounds: Any = Options.bounds
+    categorical: Any = Options.categorical
+    ordinal: Any = Options.ordinal
+    snap: bool = Options.snap
+    time: Any = Options.time
+    group: Any = Options.group
+    max_gap: Any = Options.max_gap
+    causal: bool = Options.causal
+    censored: Any = Options.censored
+    add_indicator: bool = Options.add_indicator
+    backend: str = Options.backend
+    device: Any = Options.device
+    max_reference: int | None = Options.max_reference
+    memory_limit: int | None = Options.memory_limit
+    progress: bool = Options.progress
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn the reference from X. y is ignored."""
@@ -117,9 +92,9 @@ class LLSImputer(TransformerMixin, BaseEstimator):
         return np.array([*names, *marks], object)[: len(kept)][kept]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle from an earlier version lacks the newer options."""
-        super().__setstate__(vars(LLSImputer()) | state)
-        if "imputer_" in state and "time" not in state:  # its `imputer_` does not know the marker
+        """In format 1, which had no `time`, the marker was not among the options of `imputer_`."""
+        super().__setstate__(state)
+        if "imputer_" in state and "time" not in state:
             fitted = fitted_of(self.imputer_).replace(missing_values=self._markers())
             self.imputer_._adopt(fitted, fitted.model.device)
 

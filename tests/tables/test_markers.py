@@ -115,6 +115,13 @@ def test_censored_text_is_read_alike_in_frames_and_files(shell, kind):
     np.testing.assert_allclose(pd.read_csv("out.csv")["lead"], filled, atol=0.002)
 
 
+def test_a_censored_column_of_objects_keeps_its_dtype_at_fit_and_at_fill():
+    frame = pd.DataFrame({"a": pd.Series([2.5, None, 3, 4] * 5, dtype=object), "b": range(20)})
+    filled = Imputer(censored={"a": "below"}).fit(frame)(frame)
+    assert filled["a"].dtype == object and filled["a"].notna().all()
+    assert filled.equals(impute(frame, censored={"a": "below"}))
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32", "Float32", "float64"])
 def test_a_marker_is_matched_in_the_columns_own_precision(dtype):
     frame = pd.DataFrame({"a": pd.Series([2, -999.9, 2, 2], dtype=dtype), "b": [1.0, 2, 3, 4]})

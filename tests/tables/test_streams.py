@@ -68,6 +68,7 @@ STREAMS = {
     "list of (x, y)": lambda: list(zip(X.split(9), LABELS.split(9), strict=True)),
     "dataset of (x,)": lambda: TensorDataset(X),
     "dataset of (x, y)": lambda: TensorDataset(X, LABELS),
+    "dataset of (x, codes)": lambda: TensorDataset(X, CODES),
     "dataset of (x, x)": lambda: TensorDataset(X, X),
     "rows of (x, x)": lambda: zip(X, X, strict=True),
     "dataset that never ends": lambda: Endless(lambda i: X[i]),
@@ -98,7 +99,6 @@ GUESSED = {
         lambda: DataLoader(TensorDataset(X, CODES, LABELS), 16),
         "batch[0], and left out batch[1], batch[2]",
     ),
-    "(numbers, codes)": (lambda: TensorDataset(X, CODES), "batch[0], and left out batch[1]"),
     "((numbers, codes), y)": (
         lambda: loader(lambda i: ((X[i], CODES[i]), i)),
         "batch[0][0], and left out batch[0][1], batch[1]",

@@ -75,9 +75,8 @@ def _type_for(column: pa.Array, fills: pa.Array) -> pa.DataType:
         return kind if digits <= kind.precision else wide(digits, kind.scale)
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
         return kind
-    if widening.holds(own := np.dtype(kind.to_pandas_dtype()), values := _floats(fills)):
-        return kind
-    return pa.from_numpy_dtype(widening.wider(own, values, _floats(column)))
+    own = np.dtype(kind.to_pandas_dtype())
+    return pa.from_numpy_dtype(widening.type_for(own, _floats(fills), _floats(column)))
 
 
 def _floats(column: pa.Array) -> np.ndarray:

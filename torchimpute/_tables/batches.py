@@ -33,13 +33,14 @@ def is_stream(data: Any) -> bool:
 
 
 def tables_in(stream: Any) -> Iterator[Any]:
-    """The table in each batch. Where that takes a guess, one warning says what was taken."""
+    """The table in each batch. If a batch is more than x or (x, y), a warning names the choice."""
     collated = isinstance(stream, DataLoader) and stream.collate_fn is default_collate
     indexed, guess = not isinstance(stream, Iterable), None
     for batch in _by_index(stream) if indexed else stream:
         entries = _entries(batch, collated)
         names, columns = guess or _choose(entries, collated, indexed)
-        if guess is None and not _is_obvious(entries, names):
+        is_pair = len(entries) == 2 and names == ["batch[0]"]  # (x, y)
+        if guess is None and len(entries) > 1 and not is_pair:
             guess = names, columns
             message = _describe_choice(entries, names, columns)
             warnings.warn(message, stacklevel=6)  # at the caller of `fit`
@@ -84,7 +85,7 @@ def _are_vectors(items: Any) -> bool:
 
 def _is_table(items: Any, collated: bool) -> bool:
     """Whether a list or tuple holds cells or rows, and not the parts of a batch such as (x, y)."""
-    if collated:  # which turns rows of plain numbers into one tensor for each column
+    if collated:  # a DataLoader has made tensors of all numbers, and left lists only of text
         return isinstance(items[0], str | bytes)
     if getattr(items[0], "shape", ()):
         return isinstance(items, list) and _are_vectors(items)
@@ -96,9 +97,9 @@ def _is_table(items: Any, collated: bool) -> bool:
 def _choose(entries: dict[str, Any], collated: bool, indexed: bool) -> tuple[list[str], bool]:
     """The names of the entries to take, and whether each of them is one column.
 
-    That is a tuple's first entry if it is a table, else the largest table, of floats if there is
-    one, else all the numbers. A vector is a row where items are rows, and a column in a batch.
-    A label is never taken, since it will be absent in use.
+    In order of preference: a tuple's first entry, if that is a table; the largest table, with
+    floats before integers; all the numeric entries, as columns. A vector is a row if it comes from
+    a dataset, and a column if it comes in a batch. Labels are left out, since new rows lack them.
     """
     if list(entries) == ["batch"] and not collated:
         return ["batch"], False
@@ -122,16 +123,6 @@ def _choose(entries: dict[str, Any], collated: bool, indexed: bool) -> tuple[lis
     return [max(tables, key=lambda n: (_kind(entries[n]) == "f", math.prod(shapes[n])))], False
 
 
-def _is_obvious(entries: dict[str, Any], names: list[str]) -> bool:
-    """Whether the batch is x alone, or (x, y) where y is not a table of codes or a mask."""
-    if len(entries) != 2 or names != ["batch[0]"]:
-        return len(entries) == 1
-    x, y = entries.values()
-    x_shape, y_shape = _shape(x) or (1,), _shape(y) or (1,)
-    is_table = len(y_shape) >= len(x_shape) and y_shape[-1] > 1
-    return not is_table or (_kind(y) == "f" and x_shape[-1] > 1)
-
-
 def _describe_choice(entries: dict[str, Any], names: list[str], columns: bool) -> str:
     left = [name for name in entries if name not in names]
     return (
@@ -143,7 +134,7 @@ def _describe_choice(entries: dict[str, Any], names: list[str], columns: bool) -
 
 
 def _listed(names: list[str]) -> str:
-    """With the last ones too, since that is where a label would be."""
+    """A long list keeps its last names too, since a label usually comes last."""
     return ", ".join(names if len(names) <= 12 else [*names[:6], "...", *names[-5:]])
 
 
@@ -167,7 +158,7 @@ def _shape(entry: Any) -> tuple[int, ...] | None:
 
 
 def _kind(entry: Any) -> str:
-    """The letter f for floats or a data frame, i for other numbers, and none for the rest."""
+    """As in NumPy: "f" for floats or a data frame, and "i" for other numbers. Else empty."""
     if isinstance(entry, Tensor):
         return "f" if entry.is_floating_point() else "i"
     if frames.is_frame(entry):

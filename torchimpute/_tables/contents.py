@@ -14,18 +14,18 @@ UNSEEN = -1.0  # the code of a category that the reference does not have
 
 
 class Contents(NamedTuple):
-    series: Any  # that the fills are written into
+    series: Any  # the Narwhals series that the fills are written into
     cells: np.ndarray  # (rows,) numbers with NaN at the gaps, or places in `values` with -1
     values: list[Any] | None = None  # the distinct ones, unless the cells are numbers
     limits: np.ndarray | None = None  # (rows,) the 0.3 of "<0.3", and NaN in other cells
 
     @property
     def present(self) -> np.ndarray:
-        """The cells that are no gaps."""
+        """The cells that are not gaps."""
         return self.cells[~np.isnan(self.cells) if self.values is None else self.cells >= 0]
 
     def categories(self, rows: np.ndarray | slice) -> tuple[Label, ...]:
-        """The values that these rows hold, sorted. A boolean column has both of its own."""
+        """The values that these rows hold, sorted. A boolean column has both False and True."""
         if self.series.dtype.is_boolean():
             return False, True
         values, places = self.values or [], np.unique(self.cells[rows])
@@ -35,7 +35,7 @@ class Contents(NamedTuple):
     def codes(self, categories: Sequence[Label], table: str) -> np.ndarray:
         kinds = {isinstance(label(value), str) for value in self.values or ()}
         if kinds and kinds.isdisjoint(isinstance(category, str) for category in categories):
-            fitted = "numbers" if True in kinds else "text"  # none of the cells would be evidence
+            fitted = "numbers" if True in kinds else "text"  # no cell could match a category
             raise self._mismatch((self.values or [])[0], fitted, table)
         known = {category: float(code) for code, category in enumerate(categories)}
         return self._by_cell([known.get(label(value), UNSEEN) for value in self.values or ()])
@@ -51,7 +51,8 @@ class Contents(NamedTuple):
     def as_censored(self, setting: Setting) -> Self:
         """Text such as "0.52" and "<0.3" as numbers and limits. Other text is an error."""
         nw = narwhals()
-        if not (setting.side and self.values and self.series.dtype in (nw.String, nw.Object)):
+        is_text = self.series.dtype in (nw.String, nw.Object)
+        if not (setting.side and is_text and self.values) or all(map(is_number, self.values)):
             return self
         parser = CellParser(frozenset({*MARKERS, *map(str, setting.markers)}))
         text = like(self.series, [str(value).strip() for value in self.values])
@@ -78,7 +79,7 @@ class Contents(NamedTuple):
 def read(series: Any, markers: Sequence[Any], as_values: bool = False) -> Contents:
     """A Narwhals series. A text marker matches text, and a number matches numbers.
 
-    Numbers are read `as_values` where they name categories, since floats would blur large ones.
+    Numbers are read `as_values` where they name categories, since floats would round large ones.
     """
     if series.dtype.is_numeric() and not as_values:
         cells = floats(series)

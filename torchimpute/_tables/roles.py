@@ -78,8 +78,8 @@ def _read(series: Any, setting: Setting) -> Contents | str:
     dtype, declared = series.dtype, setting.categorical
     if dtype.is_numeric() or dtype.is_boolean():
         found = contents.read(series, setting.markers)
-        blurred = declared and dtype.is_integer() and (abs(found.cells) >= EXACT_INTEGERS).any()
-        return contents.read(series, setting.markers, as_values=True) if blurred else found
+        inexact = declared and dtype.is_integer() and (abs(found.cells) >= EXACT_INTEGERS).any()
+        return contents.read(series, setting.markers, as_values=True) if inexact else found
     if series.null_count() == len(series):
         return NO_VALUES
     if type(dtype).__name__ not in ("String", "Object", "Categorical", "Enum"):

@@ -147,10 +147,9 @@ def _fill_numbers(series: Any, dtype: Any, rows: np.ndarray, fills: np.ndarray) 
     fills = fills.round() if dtype.is_integer() else fills
     if not dtype.is_numeric() or name.endswith("128"):  # types that NumPy lacks
         return _scatter(series, rows, like(series, fills))
-    if widening.holds(own := np.dtype(name), fills):
-        return _scatter(series, rows, like(series, widening.convert(fills, own)))
-    wide = like(series, widening.convert(fills, widening.wider(own, fills, floats(series))))
-    return _scatter(series.cast(wide.dtype), rows, wide)
+    kind = widening.type_for(np.dtype(name), fills, floats(series))
+    values = like(series, widening.convert(fills, kind))
+    return _scatter(series if kind == name else series.cast(values.dtype), rows, values)
 
 
 def like(series: Any, values: Any) -> Any:

@@ -9,19 +9,16 @@ INTEGERS = [np.dtype(f"{sign}{size}") for size in (1, 2, 4, 8) for sign in "ui"]
 FLOATS = [np.dtype(f"f{size}") for size in (2, 4, 8)]
 
 
-def holds(dtype: np.dtype, values: np.ndarray) -> bool:
-    ends = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
-    return not ((values < float(ends.min)) | (values > float(ends.max))).any()
-
-
-def wider(dtype: np.dtype, fills: np.ndarray, observed: np.ndarray) -> np.dtype:
+def type_for(dtype: np.dtype, fills: np.ndarray, observed: np.ndarray) -> np.dtype:
     """The narrowest type that holds the fills and all that `dtype` does.
 
-    A 64-bit integer has none, so it gets a type that holds the fills and the `observed` values.
+    Past a 64-bit integer there is none, so the type need only hold the fills and the `observed`.
     """
+    if _holds(dtype, fills):
+        return dtype
     values = np.r_[fills, np.nextafter(observed, np.inf)]  # as a float, 2**63 would pass for int64
     for kind in FLOATS if dtype.kind == "f" else INTEGERS:
-        if (np.can_cast(dtype, kind) or kind == np.int64) and holds(kind, values):
+        if (np.can_cast(dtype, kind) or kind == np.int64) and _holds(kind, values):
             return kind
     if (np.abs(observed) >= EXACT_INTEGERS).any():
         raise ValueError(
@@ -29,6 +26,11 @@ def wider(dtype: np.dtype, fills: np.ndarray, observed: np.ndarray) -> np.dtype:
             "column's other values; convert the column to floats, or set bounds"
         )
     return FLOATS[-1]
+
+
+def _holds(dtype: np.dtype, values: np.ndarray) -> bool:
+    ends = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    return not ((values < float(ends.min)) | (values > float(ends.max))).any()
 
 
 def convert(fills: np.ndarray, dtype: np.dtype) -> np.ndarray:
