@@ -168,7 +168,7 @@ def _fill_hidden(
     """The rows that are scored, each method's fills of them, our deviations, and the findings."""
     shown, holdout = whole.hide(table), _scored(whole)
     fitted, noticed = learn(given._replace(x=shown, numbers=None), given.options, given.x.device)
-    rows = slice(None) if given.keys else holdout.rows  # a fill in context needs the rows around it
+    rows = slice(None) if given.keys else holdout.rows  # with keys, a fill needs the rows around it
     cells = given.censored.cells if given.censored else None
     found = fitted.explain(Batch(shown[rows], given.keys, None if cells is None else cells[rows]))
     values, std = (part[holdout.rows] if given.keys else part for part in found[:2])
@@ -253,7 +253,7 @@ def _mask(gaps: Any, given: reading.Prepared) -> Tensor:
 
 
 def _scored(whole: Holdout) -> Holdout:
-    """At most MOST_ROWS, in the table's order. Of a larger table, rows that hide cells go first."""
+    """At most MOST_ROWS rows, in the table's order, preferring those that have hidden cells."""
     chosen = (~whole.hidden.any(1)).byte().argsort(stable=True)[:MOST_ROWS]
     chosen = chosen[whole.rows[chosen].argsort()]
     return whole.select(chosen)

@@ -21,8 +21,8 @@ from ._tables.arrays import Table, read_array, refuse_infinity
 
 __all__ = ["Neighbors", "Ridge", "masked_distances", "nearest_neighbors", "ridge_gcv"]
 
-_CANCELLED = 1e-5  # of a pair's squared norms: a d² below it is measured again, directly
-_TILE = 2**18  # pairs, on a CPU: they then stay in its cache
+_CANCELLED = 1e-5  # a d² below this share of the squared norms has lost digits, and is recomputed
+_TILE = 2**18  # pairs of rows at a time, which a CPU's cache can hold
 
 
 class Neighbors(NamedTuple):

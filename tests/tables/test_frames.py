@@ -13,6 +13,9 @@ from generators import gappy
 
 from torchimpute import Imputer, impute
 from torchimpute._core.encodings.encoding import MAX_CATEGORIES
+from torchimpute._options import Options
+from torchimpute._tables.reading import prepare
+from torchimpute.module import fitted_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Passed through")
 
@@ -447,6 +450,18 @@ def test_what_is_not_filled_is_not_changed(front, seed):
         if front is not pl.from_arrow:  # where categories have no order
             old, new = (t["level"].chunk(0).dictionary.to_pylist() for t in (before, after))
             assert new == old
+
+
+@pytest.mark.parametrize("front", FRONTS.values(), ids=FRONTS)
+@pytest.mark.parametrize("most", [None, 12])
+def test_fit_reads_a_frame_as_a_later_fill_does(front, most):
+    frame = front(arrow_table(np.random.default_rng(0)))
+    options = {"method": "knn", "max_reference": most, "missing_values": "NA", "group": "small"}
+    first = prepare(frame, None, Options(**options), "x").whole
+    again = fitted_of(Imputer(**options).fit(frame)).read(frame)
+    assert first.columns == again.columns and first.keys.unit.equal(again.keys.unit)
+    np.testing.assert_array_equal(first.x, again.x)
+    assert [one.dtype for one in first.series] == [one.dtype for one in again.series]
 
 
 def test_categories_of_text_views():

@@ -33,7 +33,7 @@ class Table(NamedTuple):
         return Batch(self.x, self.keys)
 
     def with_keys(self, columns: Sequence[int], keys: Keys) -> "Table":
-        """The keys' `columns` become 0, since a constant is neither filled nor evidence."""
+        """The time and group `columns` become 0, since a constant is neither filled nor used."""
         x = self.x.index_fill(1, self.x.new_tensor(columns, dtype=torch.long), 0.0)
         return self._replace(x=x, keys=keys, source=self.x, aside=tuple(columns))
 

@@ -24,7 +24,7 @@ def without_views(data: Any) -> pa.Table:
 
 
 def viewless(kind: pa.DataType) -> pa.DataType:
-    """Polars stores its text as views, and its categories too."""
+    """The type with plain text in place of views, in which Polars keeps text and categories."""
     if pa.types.is_dictionary(kind):
         return pa.dictionary(kind.index_type, viewless(kind.value_type), kind.ordered)
     return VIEWS.get(kind, kind)
@@ -114,7 +114,7 @@ def _describe(note: dict[str, Any], kind: pa.DataType) -> None:
 
 
 def with_columns(data: Any, changed: dict[str, Any]) -> Any:
-    """A table or a record batch with these columns, in place of their namesakes or at the end."""
+    """A table or a record batch with these columns, each put in by name or added at the end."""
     schema, columns = data.schema, dict(zip(data.schema.names, data.columns, strict=True))
     for name, column in changed.items():
         if name not in columns:

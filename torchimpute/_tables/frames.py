@@ -28,7 +28,7 @@ def wrap(data: Any) -> Any:
         from . import arrow
 
         frame = narwhals().from_native(arrow.without_views(data), eager_only=True)
-        frame.given = data  # results take its class and its types
+        frame.given = data  # for `with_series`, since a result keeps its class and its types
         return frame
     frame = narwhals().from_native(data, eager_only=True)
     if frame.implementation.is_pandas():
@@ -152,7 +152,7 @@ def encode(frame: Any, columns: list[Column], contents: Iterable[Contents], name
 
 
 def with_series(frame: Any, series: list[Any]) -> Any:
-    """A native frame like the Narwhals `frame`, with `series` in place of their namesakes."""
+    """A native frame like the Narwhals `frame`, with `series` added or put in by name."""
     if frame.implementation.is_pyarrow():
         from . import arrow
 

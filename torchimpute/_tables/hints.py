@@ -1,4 +1,4 @@
-"""The time and the group that a frame plainly has, for `fit` to point out."""
+"""Find a likely time and group in a frame, so that `fit` can advise the options."""
 
 import re
 from collections.abc import Sequence

@@ -95,7 +95,7 @@ def _keys(
 
 
 def _hash_series(series: Any) -> Tensor:
-    """A name's hash is the same in any dtype, so 7, 7.0 and "7" are one unit."""
+    """A unit's hash is the same in any dtype, so 7, 7.0 and "7" are one unit."""
     index, values = factorize(series)
     if series.dtype.is_float():
         hashes = _hash_numbers(torch.tensor(values, dtype=torch.float64, device="cpu")).numpy()

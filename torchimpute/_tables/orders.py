@@ -53,7 +53,7 @@ def _value(level: Label) -> float:
 
 
 def _codes(column: Column, cells: Tensor, levels: Sequence[Any]) -> tuple[float, ...]:
-    """What stands for each of the levels in the table. An absent one keeps its rank, as -inf."""
+    """Each level's value in `cells`. A level that is absent is -inf, and so keeps its rank."""
     if not levels:
         return ()
     if column.categories:

@@ -100,7 +100,7 @@ def _read(series: Any, setting: Setting) -> Contents | str:
 
 
 def _against_categories(found: Contents) -> str:
-    """Why a column of distinct values holds no categories, if it does not."""
+    """The reason not to take these values for categories, or "" if there is none."""
     series, values, count = found.series, found.values or [], len(found.present)
     if series.dtype.is_boolean():
         return TICKS if values == [True] and count < len(series) else _as_flags(found)
@@ -133,7 +133,7 @@ def _against_text(name: str, texts: list[str], distinct: int, count: int) -> str
 
 
 def _as_flags(found: Contents) -> str:
-    """Under a name such as "Temp Flag", it is enough that a blank is the commonest entry."""
+    """FLAGS if the name is like "Temp Flag" and a blank is the commonest entry, else empty."""
     if not FLAG_NAME.fullmatch(str(found.series.name)):
         return ""
     counts = np.unique(found.present, return_counts=True)[1]
@@ -141,7 +141,7 @@ def _as_flags(found: Contents) -> str:
 
 
 def _against_numbers(found: Contents) -> str:
-    """Why a numeric column holds no quantities, if it does not."""
+    """The reason not to take these numbers for quantities, or "" if there is none."""
     name, values, rows = str(found.series.name), found.present, len(found.cells)
     if not all((part == part.round()).all() for part in (values[:ENOUGH], values)):
         return ""

@@ -30,7 +30,7 @@ def floats(series: Any) -> np.ndarray:
 
 def factorize(series: Any) -> tuple[np.ndarray, list[Any]]:
     """Each cell's index among the distinct values, or -1 at a gap, and the distinct values."""
-    if series.implementation.is_pandas():  # whose objects Narwhals cannot look up
+    if series.implementation.is_pandas():  # Narwhals cannot look up pandas' objects
         index, found = series.to_native().factorize()
         values = list(found)
     else:
@@ -67,7 +67,7 @@ def levels_of(series: Any) -> tuple[Sequence[Any], bool]:
     nw, native = narwhals(), series.to_native()
     if not is_categorical(series):
         return (), False
-    if series.implementation.is_polars():  # whose plain Categorical declares none
+    if series.implementation.is_polars():  # only its Enum declares any
         return getattr(series.dtype, "categories", ()), series.dtype == nw.Enum
     if series.implementation.is_pandas() and native.dtype == "category":
         return native.cat.categories, native.cat.ordered

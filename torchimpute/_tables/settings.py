@@ -58,7 +58,7 @@ def key_positions(options: Options, names: Sequence[Label]) -> tuple[list[int], 
 def numeric_markers(settings: Sequence[Setting], coded: Sequence[int]) -> Tensor | None:
     """The markers that a tensor can hold; (markers, columns), padded by NaN.
 
-    In the `coded` columns a tensor holds a category's position, which is no marker.
+    The `coded` columns get none, since there a tensor holds the codes of categories.
     """
     numbers = [[m for m in setting.markers if not isinstance(m, str)] for setting in settings]
     for j in coded:

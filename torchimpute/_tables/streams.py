@@ -72,7 +72,7 @@ def kept_rows(count: int, keys: Keys | None, most: int | None) -> Tensor | None:
 
 
 def refuse_shuffled(keys: Keys, numbers: Tensor) -> None:
-    """A small sample of a stream in no order holds few consecutive steps, and so teaches nothing.
+    """A small sample of a shuffled stream holds too few consecutive steps to learn from.
 
     `numbers` are the sampled rows' places in the stream.
     """
@@ -92,7 +92,7 @@ def refuse_shuffled(keys: Keys, numbers: Tensor) -> None:
 
 
 def _by_stretch(numbers: np.ndarray, most: int) -> np.ndarray:
-    """A uniform number for each row, which consecutive rows share."""
+    """A random number in [0, 1) for each row, the same within a stretch of consecutive rows."""
     return to_uniform(mix(torch.from_numpy(numbers // (most // STRETCHES + 1)), 0)).numpy()
 
 

@@ -23,7 +23,7 @@ WORDS = {  # in a column's name, from the coarsest part to the finest
     "minute": ("minute", "minutes", "min", "mn", "mm"),
     "second": ("second", "seconds", "sec", "ss"),
 }
-RANGES = {  # of a part, by the next coarser one. Other pairs make no stamp.
+RANGES = {  # (next coarser part, part): the part's range. Other pairs make no stamp.
     ("", "year"): (1000, 9999),
     ("", "month"): (1, 12),
     **{("", counter): (-math.inf, math.inf) for counter in WORDS if counter in SECONDS},
@@ -47,10 +47,11 @@ def combine(
 ) -> tuple[np.ndarray, tuple[str, ...]]:
     """Each row's stamp in seconds, and the spellings that say how to read later rows.
 
-    A column of numbers is spelt as its part, such as "month". Errors count rows from `start`.
+    The spelling of a column of numbers is its part, such as "month". `fitted` are those of the
+    model, if there is one. Errors count rows from `start`.
     """
     pairs = list(zip(fitted or _identify(columns), columns, strict=True))
-    if any(np.isnan(column.values).all() for column in columns):  # whatever its type says
+    if any(np.isnan(column.values).all() for column in columns):  # its dtype is then arbitrary
         return np.full(len(columns[0].values), np.nan), tuple(part for part, _ in pairs)
     for part, column in pairs:
         if (part in (*WORDS, NUMERALS)) != (column.kind == "number"):
@@ -66,8 +67,8 @@ def combine(
     return values, tuple(part for part, _ in pairs)
 
 
-def part_named(name: object, taken: Sequence[str] = ()) -> str:
-    """By the first word of a name that is known. After a month or an hour, mm is the minute."""
+def _part_named(name: object, taken: Sequence[str]) -> str:
+    """The part that a word in the name stands for. After a month or an hour, mm is the minute."""
     for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", str(name)):
         if found := [part for part, words in WORDS.items() if word.lower() in words]:
             return found[-1] if {"month", "hour"}.intersection(taken) else found[0]
@@ -75,10 +76,10 @@ def part_named(name: object, taken: Sequence[str] = ()) -> str:
 
 
 def _identify(columns: Sequence[Stamps]) -> list[str]:
-    """The spellings. In checking the parts, a date counts as the day, and a time as the hour."""
+    """Each column's spelling. Among the parts, a date counts as the day and a time as the hour."""
     names, parts = [column.name for column in columns], list[str]()
     dates = [column for column in columns if column.kind == "date"]
-    # Spreadsheets and parsers put a bare time on some one day.
+    # Spreadsheets give a bare time a dummy date, so the real date is the column that spans most.
     main = max(dates, key=lambda column: _span(column.values), default=None)
     unnamed = ["year", "month", "day", "hour", "minute", "second"][3 if dates else 0 :]
     for column in columns:
@@ -87,7 +88,7 @@ def _identify(columns: Sequence[Stamps]) -> list[str]:
             parts.append("day" if is_date else "hour")
         elif str(column.name).isdecimal() and unnamed:
             parts.append(unnamed.pop(0))
-        elif part := part_named(column.name, parts):
+        elif part := _part_named(column.name, parts):
             parts.append(part)
         else:
             raise ValueError(
@@ -139,7 +140,7 @@ def _seconds(numbers: Mapping[str, np.ndarray]) -> Any:
 
 
 def _months(numbers: Mapping[str, np.ndarray]) -> Any:
-    """Since 1970. Without a year it is 2000, which has every day."""
+    """Months since 1970. Without a year it is 2000, a leap year, so that 29 February exists."""
     year, quarter = numbers.get("year", 2000), numbers.get("quarter", 1)
     return 12 * (year - 1970) + 3 * (quarter - 1) + numbers.get("month", 1) - 1
 

@@ -34,7 +34,7 @@ def _holds(dtype: np.dtype, values: np.ndarray) -> bool:
 
 
 def convert(fills: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """As a float, the largest 64-bit integer rounds up to one that would overflow."""
+    """The fills in `dtype`. The largest 64-bit integer is capped, since as a float it rounds up."""
     if dtype.kind != "f":
         fills = np.minimum(fills, np.floor(np.nextafter(np.iinfo(dtype).max + 1.0, 0)))
     return fills.astype(dtype)
