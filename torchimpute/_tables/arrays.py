@@ -102,8 +102,9 @@ def read_row_numbers(rows: Any, leading: tuple[int, ...], most: int | None) -> T
             "row's number in the fitted table, or -1"
         )
     own = (own if own.device.type in WITH_FLOAT64 else own.cpu()).flatten().long()
-    wrong = () if torch.compiler.is_compiling() else own[(own < -1) | (own >= (most or 2**62))]
-    if len(wrong):
+    if torch.compiler.is_compiling():  # a graph cannot branch on values
+        return own
+    if len(wrong := own[(own < -1) | (own >= (most or 2**62))]):
         raise ValueError(
             f"rows holds {int(wrong[0])}, which is no row of the fitted table; count its rows from "
             "0, whatever a frame's index says, and pass -1 for a row that is not among them"
