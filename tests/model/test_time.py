@@ -75,6 +75,8 @@ def test_any_spelling_of_the_time_in_any_order(imputer, kind):
     order = np.random.default_rng(0).permutation(len(LOG))
     x = LOG.assign(when=STAMPS[kind]()).iloc[order]
     expected = imputer(LOG).iloc[order].assign(when=x["when"])
+    if kind in ("zone", "iso"):  # only a model that was fitted with a zone takes them
+        imputer = Imputer(time="when").fit(LOG.assign(when=HOURS.tz_localize("UTC")))
     pd.testing.assert_frame_equal(imputer(x), expected)
 
 
