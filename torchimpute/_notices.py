@@ -11,10 +11,16 @@ from ._options import several
 from ._tables.columns import GROUP, TIME, Label, by_reason, counted, listing
 
 
+class TableWarning(UserWarning):
+    """It carries its findings, so that the command line can merge those of many batches."""
+
+    noticed: Sequence[Finding] = ()
+
+
 def describe(finding: Finding, names: Sequence[Label], shell: bool = False) -> str:
     """A sentence or two. `names` are those of the used columns. In a `shell`, options are flags."""
 
-    markers = "--missing-values" if shell else "missing_values"
+    markers = "--na" if shell else "missing_values"
 
     def named(columns: Iterable[int]) -> str:
         return listing([names[j] for j in columns])
@@ -64,9 +70,10 @@ def describe(finding: Finding, names: Sequence[Label], shell: bool = False) -> s
                 f"--{k} {shlex.quote(','.join(map(str, several(v))))}" if shell else f"{k}={v!r}"
                 for k, v in given.items()
             )
+            signs = {"time": "follow one another in time", "group": "belong to units"}
             return (
-                "The rows were treated as independent. If they follow one another in time, or "
-                f"belong to units, pass {(' ' if shell else ', ').join(spelt)} for better fills."
+                f"If the rows {' and '.join(signs[name] for name in given)}, pass "
+                f"{(' ' if shell else ', ').join(spelt)} for better fills."
             )
         case findings.LooksCensored(side):
             option = f"--censored {side}" if shell else f"censored={side!r}"
@@ -91,6 +98,7 @@ def warn(noticed: Iterable[Finding], names: Sequence[Label], passed: Mapping[Lab
     """One warning for it all, at the line where the user's code called into the libraries."""
     if _ignored():  # the findings take time to work out
         return
+    noticed = list(noticed)
     notices = [describe(finding, names) for finding in noticed]
     if passed := {name: why for name, why in passed.items() if why not in (TIME, GROUP)}:
         reasons = ", ".join(by_reason(passed))
@@ -100,7 +108,9 @@ def warn(noticed: Iterable[Finding], names: Sequence[Label], passed: Mapping[Lab
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in libraries:
         frame, level = frame.f_back, level + 1
     if notices:
-        warnings.warn(" ".join(notices), stacklevel=level)
+        warning = TableWarning(" ".join(notices))
+        warning.noticed = noticed
+        warnings.warn(warning, stacklevel=level)
 
 
 def _ignored() -> bool:

@@ -246,16 +246,13 @@ def test_stata_notes_are_never_lost_by_writing_anew(shell, version, flag):
 
 
 @pytest.mark.parametrize(("suffix", "length"), [("dta", 32), ("sav", 64)])
-def test_added_columns_get_names_that_fit(shell, suffix, length):
-    names = [letter + "_income".rjust(length - 1, "a") for letter in "xy"]
-    pd.DataFrame([[1.0, None], [None, 2.0], [3.0, 4.0]], columns=names).to_csv(
-        "in.csv", index=False
-    )
-    said = shell("fill", "in.csv", "-o", f"out.{suffix}", "--std", "--add-indicator").err
-    out, about = getattr(pyreadstat, f"read_{suffix}")(f"out.{suffix}")
-    added = [f"{name}_std" for name in names] + [f"missingindicator_{name}" for name in names]
-    assert about.column_labels[2:] == added and "Shortened" in said
-    assert list(out)[:2] == names and out.iloc[:, 4].tolist() == [0, 1, 0]
+def test_an_added_column_whose_name_is_too_long_is_refused_by_name(shell, suffix, length):
+    name = "x" * length
+    pd.DataFrame({name: [1.0, None, 3.0]}).to_csv("in.csv", index=False)
+    error = shell.refuses("fill", "in.csv", "-o", f"out.{suffix}", "--std")
+    assert f"no column name '{name}_std'" in error and "use CSV or Parquet" in error
+    shell("fill", "in.csv", "-o", "out.csv", "--std")
+    assert list(pd.read_csv("out.csv")) == [name, f"{name}_std"]
 
 
 @pytest.mark.parametrize(
@@ -296,6 +293,31 @@ def test_an_spss_date_keeps_its_missing_codes(shell, shown, text):
     shell("fill", "in.sav", "-o", "out.csv")
     days = pd.read_csv("out.csv")["day"]
     assert days[0].startswith(text) and days[1:].isna().all()
+
+
+@pytest.mark.parametrize("flags", [[], ["--draws=3", "--seed=0"]])
+@pytest.mark.parametrize(
+    ("values", "codes"), [([-1.0, 2.0, -1.0], [0]), ([0.5, 9.5, 8.5], [{"lo": 1, "hi": 8}])]
+)
+def test_no_fill_lands_on_a_declared_code(shell, values, codes, flags):
+    frame = pd.DataFrame({"q": values * 6 + [None] * 9, "same": 1.0})
+    pyreadstat.write_sav(frame, "in.sav", missing_ranges={"q": codes})
+    shell("fill", "in.sav", "-o", "out.sav", *flags)
+    out = pyreadstat.read_sav("out.sav")[0]["q"]
+    assert out.notna().all()
+    assert flags or set(out[18:]) == {values[2]}  # the reading that is nearest to the mean
+
+
+@pytest.mark.parametrize(("code", "other"), [(99.0, 1.0), ("DK", "yes")])
+def test_a_category_that_is_a_declared_code_is_refused(shell, code, other):
+    rows = pd.DataFrame({"q": [code, other] * 6, "x": [1.5, 9.5] * 6})
+    pyreadstat.write_sav(rows, "old.sav")
+    pyreadstat.write_sav(rows, "in.sav", missing_ranges={"q": [code]})
+    command = "fill", "in.sav", "-o", "out.sav", "--reference=old.sav", "--categorical=q"
+    advice = "--na", f"q={str(code).removesuffix('.0')}"
+    assert " ".join(advice) in shell.refuses(*command)
+    shell(*command, *advice)
+    assert pyreadstat.read_sav("out.sav")[0]["q"].tolist() == [other] * 12
 
 
 def test_what_spss_would_spoil_is_refused_by_name(shell):

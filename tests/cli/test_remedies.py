@@ -10,7 +10,7 @@ import pytest
 
 from torchimpute import Imputer
 from torchimpute._kernels import cpu, store
-from torchimpute.cli import learning
+from torchimpute.cli import learning, source
 
 QUICK = "--method=knn --backend=torch"
 FILL = "fill in.csv -o out.csv"
@@ -178,7 +178,7 @@ ACTIONS = [
          before=[ORDERED], ending="8,high\n8,high\n"),
     case(FILL, "spell them alike", {"in.csv": "k,b\n" + "x,1\nx,1\ny,9\n" * 4 + ",1\n"}, FILL,
          before=[{"in.csv": "k,b\n" + "x,1\nX,1\ny,9\n" * 4 + ",1\n"}], ending="\nx,1\n"),
-    case(FILL, "name it in --missing-values", f"{FILL} --missing-values b=-999", ending="\n3,3\n",
+    case(FILL, "name it in --na", f"{FILL} --na b=-999", ending="\n3,3\n",
          before=[{"in.csv": "a,b\n" + numbered(lambda i: f"{i % 5},{i % 5}") + "3,-999\n" * 3}]),
     # Models and references
     case(f"{WITH_MODEL} --categorical b", "give it to `fit`, and leave it out here",
@@ -289,8 +289,40 @@ def test_advice_on_time_names_the_date_and_the_time_of_day(shell):
     stamps = {"Date": hours.strftime("%Y-%m-%d"), "Time": hours.strftime("%H:%M")}
     table = pd.DataFrame(stamps | {"level": truth.mask(gaps), "noise": rng.normal(size=360)})
     text = table.sample(frac=1, random_state=0).to_csv(index=False)
-    advice = shell.fill(text)[1].partition("units, pass ")[2].partition(" for better")[0]
+    advice = shell.fill(text)[1].partition("in time, pass ")[2].partition(" for better")[0]
     assert advice == "--time Date,Time"
     shell.fill(text, *shlex.split(advice))
     filled = pd.read_csv("out.csv").sort_values(["Date", "Time"], ignore_index=True)
     assert (filled["level"] - truth)[gaps].pow(2).mean() ** 0.5 < 0.6
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ([], "follow one another in time and belong to units, pass --time date --group station"),
+        (["--time=date"], "belong to units, pass --group station"),
+        (["--group=station"], "follow one another in time, pass --time date"),
+    ],
+)
+def test_advice_on_time_and_group_speaks_only_of_the_one_not_given(shell, flags, advice):
+    rows = numbered(lambda i: f"2024-03-{i // 2 + 1:02},{'AB'[i % 2]},{i if i % 9 else ''}", 40)
+    said = shell.fill("date,station,x\n" + rows, *flags)[1]
+    assert f"If the rows {advice} for better fills." in said and "independent" not in said
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_far_readings_are_reported_once_and_can_be_made_gaps(shell, monkeypatch, suffix):
+    monkeypatch.setattr(source, "BATCH_ROWS", 16)
+    rng = np.random.default_rng(0)
+    x = (100 + 5 * rng.normal(size=(64, 1)) + rng.normal(size=(64, 3))).round(1)
+    pd.DataFrame(x, columns=list("abc")).to_csv("clean.csv", index=False)
+    later = pd.DataFrame(x, columns=list("ABC"), copy=True)
+    later.loc[[3, 20], "A"] = later.loc[[21, 50], "C"] = -999
+    later.to_csv("in.csv", index=False), later.to_parquet("in.parquet")
+    shell("fit", "clean.csv", "-o", "model")
+    command = "fill", f"in.{suffix}", "-o", "out.csv", "--model=model"
+    said = shell(*command).err
+    assert said.count("far outside") == 1 and "in columns 'A' and 'C'" in said
+    assert "name them in --na" in said and "missing_values" not in said
+    assert "far outside" not in shell(*command, "--na", "-999").err
+    np.testing.assert_allclose(pd.read_csv("out.csv"), x, atol=4)

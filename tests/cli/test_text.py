@@ -251,6 +251,14 @@ def test_a_status_letter_is_noted_and_stays_where_its_column_is_not_filled(shell
     assert pd.read_parquet("out.parquet").iloc[-1].tolist() == ["20.5 p", 9]
 
 
+@pytest.mark.parametrize("above", ["", "\n"])
+@pytest.mark.parametrize("cell", ["20.5 p", "20.5 bep", "20.5 *", "2.05e1", "2.05e1 p", "< 2e0"])
+def test_a_last_row_that_begins_with_a_number_is_no_footer(shell, cell, above):
+    text = "a,b\n" + "1.5,2\n20.5,9\n" * 6 + f"{above}{cell},\n"
+    out, said = shell.fill(text, "--method=knn", *["--censored=a=below"] * ("<" in cell))
+    assert "footer" not in said and cells_of(out)[-1][1]
+
+
 def test_numbers_in_groups_of_digits_are_no_header(shell):
     text = "1.234,5;x\n" + "".join(f"2.00{i},5;y{i % 2}\n" for i in range(8))
     assert "no header" in shell.fill(text, "--thousands=.")[1]

@@ -61,7 +61,7 @@ def test_the_command_line(shell):
     pd.DataFrame(X, columns=list("abcd")).to_csv("plain.csv", index=False)
     pd.DataFrame(CODED.round(), columns=list("abcd")).to_csv("in.csv", index=False)
     assert "'a' (-1000)" in (said := shell("fill", "in.csv", "-o", "out.csv").err)
-    assert "--missing-values" in said
+    assert "in --na" in said
     flags = ["--missing-values", "-1000", "--missing-values=b=98,99", "--missing-values", "2=99"]
     shell("fill", "plain.csv", "-o", "expected.csv")
     shell("fit", "in.csv", "-o", "model.pt", *flags)

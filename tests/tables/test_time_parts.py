@@ -162,7 +162,7 @@ def test_a_model_of_format_2_goes_on_adding_up_its_columns_of_numbers(spellings)
 def test_the_advised_time_names_every_part(shell, name):
     stamps, parts = PARTS[name]
     table = pd.DataFrame(parts).assign(v=np.where(np.arange(len(stamps)) % 9, stamps.month, np.nan))
-    with pytest.warns(UserWarning, match="independent") as caught:
+    with pytest.warns(UserWarning, match="follow one another in time") as caught:
         impute(table.assign(w=range(len(table))), method="knn")
     assert f"pass time={tuple(parts)!r} " in str(caught[0].message)
     assert f"--time {','.join(parts)} " in shell.fill(table.to_csv(index=False), "--method=knn")[1]

@@ -6,11 +6,11 @@ import os
 import secrets
 import warnings
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,6 @@ import torch
 from .._atomic import naming_failures
 from .._extras import require
 from .._model import saving
-from .._tables.columns import Label
 from ..evaluation import KINDS, run_holdout
 from . import folders, learning, output, summary
 from .filling import BatchFiller, Tally
@@ -35,13 +34,6 @@ from .source import Source, bar, reading, resolve
 PICTURES = ("png", "svg", "pdf")
 
 
-class Report(NamedTuple):
-    lines: list[str]
-    used: Sequence[Label]
-    alone: dict[str, str]
-    notes: list[str]
-
-
 def run(flags: Namespace) -> None:
     learning.check_options(flags)
     command = {"fill": _fill, "fit": _fit, "evaluate": _evaluate}[flags.command]
@@ -50,14 +42,13 @@ def run(flags: Namespace) -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         with open_source(flags.input, flags) as source:
-            report = command(source, flags)
-    if report:
-        notes = [*source.notes, *report.notes, *(str(warning.message) for warning in caught)]
-        lines = report.lines + summary.markers(source, report.used)
-        summary.say(lines, report.alone, notes, fitted_earlier=bool(vars(flags).get("model")))
+            lines = command(source, flags)
+    if lines is not None:  # of several ranks, only the first has a summary
+        source.notes += [str(warning.message) for warning in caught]
+        summary.say(lines, source, fitted_earlier=bool(vars(flags).get("model")))
 
 
-def _fill(source: Source, flags: Namespace) -> Report | None:
+def _fill(source: Source, flags: Namespace) -> list[str] | None:
     if flags.draws == 0 or (flags.seed is not None and not flags.draws):
         raise ValueError("--seed goes with --draws N, and N is at least 1")
     kind = format_of(flags.output, source)
@@ -65,21 +56,14 @@ def _fill(source: Source, flags: Namespace) -> Report | None:
     copied = kind is type(source) and not flags.draws  # rather than written anew
     _check_output(source, flags, copied)
     in_parts = copied and Path(flags.output).suffix.lower() not in CODECS
-    filler_for = partial(_filler, source, flags)
     if isinstance(source, ParquetData) and in_parts and folders.has_ranks(source, flags.output):
-        if not (done := folders.fill_on_ranks(source, flags, filler_for)):
-            return None
-        model, tally = done
+        tally = folders.fill_on_ranks(source, flags, partial(_filler, source, flags))
     elif isinstance(source, ParquetData) and in_parts and source.path.is_dir():
         folders.check_folder(flags.output)
-        model = learning.model_for(source, flags)
-        tally = _widening(source, flags, model, partial(folders.fill_alone, source, flags=flags))
+        tally = _fit_and_write(source, flags, partial(folders.fill_alone, source, flags))
     else:
-        model, tally = _fill_file(
-            source, flags, None if copied and not source.path.is_dir() else kind
-        )
-    used = [column.name for column in model.columns]
-    return Report(summary.filled(tally, model.columns), used, model.alone, model.notes)
+        tally = _fill_file(source, flags, None if copied and not source.path.is_dir() else kind)
+    return summary.filled(tally, source.names) if tally else None
 
 
 def _check_output(source: Source, flags: Namespace, copied: bool) -> None:
@@ -95,23 +79,20 @@ def _check_output(source: Source, flags: Namespace, copied: bool) -> None:
     output.protect(flags.output, flags.model, *others)
 
 
-def _fill_file(
-    source: Source, flags: Namespace, kind: type[Source] | None
-) -> tuple[FileModel, Tally]:
+def _fill_file(source: Source, flags: Namespace, kind: type[Source] | None) -> Tally:
     """Write one file: a new one of this `kind`, or else a copy of the input."""
     folders.refuse_torchrun()
     output.check_file(flags.output)
     readers = output.readers_of(flags.output, flags.input, flags.reference)
     suffix, failure = suffix_of(flags.output), f"cannot write {flags.output}"
-    if kind:  # a missing extra, or a name or a type that the format cannot hold, shows at once
+    if kind:  # write no rows, to fail before the fit on a missing extra, a name or a type
         blank = pa.schema((name, pa.float64()) for name in source.names)
         with reading(failure):
             tables = iter([getattr(source, "schema", blank).empty_table()])
             kind.write(tables, io.BytesIO(), suffix, source)
-    model = learning.model_for(source, flags)
     if flags.draws:
         flags.seed = secrets.randbelow(10**9) if flags.seed is None else flags.seed
-        model.notes.append(f"The output stacks {flags.draws:,} such draws (--seed {flags.seed}).")
+        source.notes.append(f"The output stacks {flags.draws:,} such draws (--seed {flags.seed}).")
 
     def write(filler: BatchFiller) -> None:
         with output.new_file(flags.output, readers) as plain, packing(plain, flags.output) as file:
@@ -120,20 +101,19 @@ def _fill_file(
             elif not source.rows:
                 raise ValueError(f"{failure}: there are no rows")
             else:
-                model.notes.extend(source.losses(kind, {*filler.names} & {*filler.wanted}))
+                source.check_conversion(kind, filler.wanted)
                 with reading(failure):
-                    kind.write(_completions(source, flags, model, filler), file, suffix, source)
+                    kind.write(_completions(source, flags, filler), file, suffix, source)
 
-    return model, _widening(source, flags, model, write)
+    return _fit_and_write(source, flags, write)
 
 
-def _widening(
-    source: Source, flags: Namespace, model: FileModel, write: Callable[[BatchFiller], None]
-) -> Tally:
+def _fit_and_write(source: Source, flags: Namespace, write: Callable[[BatchFiller], None]) -> Tally:
     """A file states its types first, so it is written again if a fill needs a wider one."""
+    model = learning.model_for(source, flags)
     while True:
         try:
-            with _filler(source, flags, model, None) as filler:
+            with _filler(source, flags, model) as filler:
                 write(filler)
             return filler.tally
         except TooNarrow:
@@ -141,16 +121,14 @@ def _widening(
                 raise
 
 
-def _completions(
-    source: Source, flags: Namespace, model: FileModel, filler: BatchFiller
-) -> Iterator[pa.Table]:
+def _completions(source: Source, flags: Namespace, filler: BatchFiller) -> Iterator[pa.Table]:
     """The filled table, or one draw after another."""
     for draw in range(1, flags.draws + 1) if flags.draws else [0]:
-        filler.begin(source.values(filler.columns), learning.key_reader(model, source), draw)
+        filler.begin(draw)
         yield from source.filled(filler)
 
 
-def _fit(source: Source, flags: Namespace) -> Report:
+def _fit(source: Source, flags: Namespace) -> list[str]:
     if flags.output == "-":
         raise ValueError("a model is written to a file; name one with -o")
     output.check_writable(flags.output)
@@ -159,11 +137,10 @@ def _fit(source: Source, flags: Namespace) -> Report:
     model = learning.new_model(source, flags)
     model.fitted.file_flags = source.flags_to_save()
     saving.save(model.fitted, flags.output)
-    lines, used = summary.fitted(source.rows, model.columns), [c.name for c in model.columns]
-    return Report(lines, used, model.alone, model.notes)
+    return summary.fitted(source.rows, model.columns)
 
 
-def _evaluate(source: Source, flags: Namespace) -> Report:
+def _evaluate(source: Source, flags: Namespace) -> list[str]:
     if flags.plot:
         kind = Path(flags.plot).suffix.lower().removeprefix(".")
         if kind not in PICTURES:
@@ -179,12 +156,12 @@ def _evaluate(source: Source, flags: Namespace) -> Report:
     if flags.plot:
         with output.new_file(flags.plot, output.readers_of(flags.plot, flags.input)) as file:
             found.plot().savefig(file, format=kind)
-    result = {"rows": found.rows, "scores": found.scores, "passed": given.alone}
+    result = {"rows": found.rows, "scores": found.scores, "passed": source.alone}
     result |= {"overall": found.overall, "gaps": found.gaps, "caveat": found.caveat}
     with naming_failures("standard output"):
         print(json.dumps(result, indent=1) if flags.json else found, flush=True)
-    used = [name for name in given.names if name not in given.alone]
-    return Report([], used, given.alone, given.notes + given.describe(noticed))
+    source.notes += summary.findings(noticed, given.table.names)
+    return []
 
 
 def _gaps(source: Source, names: list[str], flags: Namespace) -> Any:
@@ -212,8 +189,9 @@ def _gaps(source: Source, names: list[str], flags: Namespace) -> Any:
 
 @contextmanager
 def _filler(
-    source: Source, flags: Namespace, model: FileModel, rows: int | None
+    source: Source, flags: Namespace, model: FileModel, rows: int | None = None
 ) -> Iterator[BatchFiller]:
+    """A filler of so many of the file's rows, by default all, with its progress bar."""
     wanted = set(resolve(flags.only, source.names, "--only") or source.names)
     if isinstance(source, ParquetData):
         wanted -= set(source.partitions)
@@ -222,14 +200,14 @@ def _filler(
         source.mark(str(name), markers)
     columns = source.match(model.columns)
     rows = source.rows * (flags.draws or 1) if rows is None else rows
-    fitted = learning.on_device(model.fitted, learning.device_for(flags, rows * len(columns)))
-    filler = BatchFiller(fitted, columns, wanted, flags)
+    device = learning.device_for(flags, rows * len(columns))
+    fitted = model.fitted.replace(device=device).to(torch.device(device))
+    keys = learning.key_reader(model, source)
+    filler = BatchFiller(fitted, columns, wanted, flags, partial(source.values, columns), keys)
     if taken := [name for name in filler.added if name in source.names]:
         raise ValueError(f"{source.label} has a column {taken[0]!r} already; rename it")
     if model.fitted.options.in_context and torch.distributed.is_initialized():
         raise ValueError("--time and --group need the rows in order; run this without torchrun")
-    filler.begin(source.values(columns), learning.key_reader(model, source))
-    reason = "used, but not filled"
-    model.alone.update((name, reason) for name in filler.names if name not in wanted)
+    source.alone |= {name: summary.EVIDENCE_ONLY for name in filler.names if name not in wanted}
     with bar(flags, "filling", rows) as filler.progress:
         yield filler

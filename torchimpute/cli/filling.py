@@ -1,8 +1,10 @@
 """Fill batches of a file with a fitted model, and count what was done."""
 
+import warnings
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,7 +15,9 @@ import torch
 from torch import Tensor
 
 from .._core.batch import Batch, Keys
+from .._model.findings import FarReadings
 from .._model.fitted import Fitted
+from .._notices import TableWarning
 from .._tables import frames
 from .._tables.columns import Column
 from .windows import Windows
@@ -33,21 +37,33 @@ class Tally:
     fallbacks: int = 0
     left: int = 0  # gaps in runs past --max-gap
     kept: int = 0  # gaps that hold a formula or a declared code, or are merged cells
-    cells: Counter[str] = field(default_factory=Counter)
+    cells: Counter[str] = field(default_factory=Counter)  # the fills in each column
+    far: Counter[str] = field(default_factory=Counter)  # its batches with values far from the fit's
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(**{name: own + getattr(other, name) for name, own in vars(self).items()})
 
 
 class BatchFiller:
-    """`columns` are the model's, under the file's names. Only the `wanted` ones are filled."""
+    """`columns` are the model's, under the file's names. Only the `wanted` ones are filled.
+
+    With `time` or `group` a fill depends on the rows around it, so the filler reads ahead by
+    itself: `values` and `keys` each read the file from its start.
+    """
 
     def __init__(
-        self, fitted: Fitted, columns: list[Column], wanted: Collection[str], flags: Namespace
+        self,
+        fitted: Fitted,
+        columns: list[Column],
+        wanted: Collection[str],
+        flags: Namespace,
+        values: Callable[[], Iterator[pa.Table]],
+        keys: Callable[[], Iterator[Keys]],
     ) -> None:
-        self.fitted, self.columns, self.wanted = fitted, columns, wanted
+        self.fitted, self.columns, self._values, self._keys = fitted, columns, values, keys
         self.progress: Any = None
         self.names = [str(column.name) for column in columns]
+        self.wanted = set(self.names).intersection(wanted)
         self._written = np.array([name in wanted for name in self.names])
         filled, self._seed = np.flatnonzero(self._written).tolist(), flags.seed
         self._with_std = [j for j in filled if flags.std and columns[j].role == "number"]
@@ -55,23 +71,22 @@ class BatchFiller:
         self.added = {f"{self.names[j]}_std": pa.float64() for j in self._with_std}
         self.added |= {frames.indicator_name(self.names[j]): pa.bool_() for j in self._indicated}
         self.added |= {DRAW: pa.int64()} if flags.draws else {}
+        self.begin()
 
-    def begin(
-        self, values: Iterator[pa.Table], keys: Callable[[], Iterator[Keys]], draw: int = 0
-    ) -> None:
-        """Start at the file's first row, for the fills or for a draw, which counts from 1.
-
-        With `time` or `group`, the file's `values` and `keys` are read ahead of `fill`.
-        """
+    def begin(self, draw: int = 0) -> None:
+        """Go to the file's first row, for the fills or for a draw, which counts from 1."""
         self.tally, self._draw, self._windows = Tally(), draw, None
-        if self.fitted.options.in_context:  # each batch is filled among the rows around it
-            tables = (self._read(table).asked for table in values)
-            self._windows = Windows(self.fitted, keys, tables, self._solve)
+        if self.fitted.options.in_context:
+            tables = (self._read(table).asked for table in self._values())
+            self._windows = Windows(self.fitted, self._keys, tables, self._solve)
 
     def fill(self, table: pa.Table, kept: np.ndarray | None = None) -> BatchFills:
         """The file's next rows. The gaps that are `kept` inform no fill, and get none."""
         rows, windows = self._read(table), self._windows
-        found = windows.take(len(table)) if windows else self._solve(rows.asked, self.tally.rows)
+        with self._counting_far_readings():
+            found = (
+                windows.take(len(table)) if windows else self._solve(rows.asked, self.tally.rows)
+            )
         values, std, fallback = found
         gaps = rows.x.isnan().numpy() & self._written
         wanted = gaps if kept is None else gaps & ~kept
@@ -99,6 +114,18 @@ class BatchFiller:
         (values,) = self.fitted.draw(rows, 1, torch.Generator().manual_seed(seed), start)
         return values, values[:, :0], torch.zeros(len(values), dtype=torch.bool)
 
+    @contextmanager
+    def _counting_far_readings(self) -> Iterator[None]:
+        """The library warns of them in each batch, and the summary names their columns once."""
+        with warnings.catch_warnings(record=True) as caught:
+            yield
+        for warning in caught:
+            match warning.message:
+                case TableWarning(noticed=[FarReadings(columns)]):
+                    self.tally.far.update(self.names[j] for j in columns)
+                case other:
+                    warnings.warn(other, stacklevel=1)
+
     def _read(self, table: pa.Table) -> frames.Frame:
         return self.fitted.read.frame(frames.wrap(table), self.columns, "the file")
 
@@ -109,7 +136,7 @@ class BatchFiller:
         values = model.known_values()
         if isinstance(self.fitted.options.bounds, tuple):
             values = torch.cat([values, model.encoding.bounds])
-        if model.side is not None:  # a censored fill may be smaller than any value
+        if model.side is not None:  # a censored fill may be tiny, so allow it three digits
             low, middle = first.decode(
                 first.scale.new_tensor([[-3], [0]]).expand(2, len(first.scale))
             )

@@ -1,16 +1,15 @@
 """Fill a Parquet data set into a folder of parts, in one process or on torchrun's ranks."""
 
 import hashlib
-import heapq
 import json
 import os
 import shutil
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -20,24 +19,26 @@ from .._model import saving
 from .._options import RUNTIME, Options
 from .errors import FAILURES, one_line
 from .filling import BatchFiller, Tally
-from .formats.parquet import ParquetData, Part, stamp_of
-from .learning import FileModel, model_for, open_options
+from .formats.parquet import ParquetData, stamp_of
+from .formats.typed import Part
+from .learning import FileModel, fill_options, model_for
 from .output import readers_of
 
 DONE = "_SUCCESS"
 LITTER = (".DS_Store", "._*", ".*.crc", "Thumbs.db", "desktop.ini")  # left by file browsers
 TIMEOUT = timedelta(days=7)  # for the slowest rank; torchrun itself notices a dead one
 UNSTAMPED = ("input", "output", "model", "reference", "options", "progress")  # flags
+T = TypeVar("T")
 
 
 def has_ranks(source: ParquetData, output: str) -> bool:
-    """Whether this is one of torchrun's ranks, or of a scheduler's that are to write a folder."""
+    """Whether this process is a rank. A scheduler's variables count only for a folder of parts."""
     folder = dist.is_torchelastic_launched() or source.path.is_dir() or not Path(output).suffix
     return folder and {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
 
 
 def refuse_torchrun() -> None:
-    """Its ranks would all write one file. RANK alone proves nothing: schedulers always set it."""
+    """Where the output is one file, every rank would write it."""
     if dist.is_torchelastic_launched() and os.environ.get("WORLD_SIZE") != "1":
         raise ValueError(
             "ranks only fill Parquet into a folder, and without --time, --group or --draws; run "
@@ -58,7 +59,7 @@ def check_folder(output: str) -> None:
             )
 
 
-def fill_alone(source: ParquetData, filler: BatchFiller, flags: Namespace) -> None:
+def fill_alone(source: ParquetData, flags: Namespace, filler: BatchFiller) -> None:
     """The whole folder appears at once, in place of an earlier output."""
     stamp = _stamp(flags, [_digest(part.path) for part in source.parts], source.parts)
     readers = readers_of(flags.output, flags.input, flags.reference)
@@ -70,7 +71,7 @@ def fill_alone(source: ParquetData, filler: BatchFiller, flags: Namespace) -> No
 
 def fill_on_ranks(
     source: ParquetData, flags: Namespace, filler_for: Callable[[FileModel, int], Any]
-) -> tuple[FileModel, Tally] | None:
+) -> Tally | None:
     """Rank 0 fits, and every rank writes its share of the parts that are missing.
 
     `filler_for(model, rows)` is a context that gives a filler. Rank 0 returns what was done.
@@ -79,44 +80,37 @@ def fill_on_ranks(
     parts = source.parts if source.path.is_dir() else source.row_groups()
     with _group(flags) as (rank, size):
         files = [part.path for part in source.parts]
-        shares = _on_all_ranks(lambda: {str(path): _digest(path) for path in files[rank::size]})
-        digests = {path: digest for share in shares for path, digest in share.items()}
+        hashed = _together(lambda: {path: _digest(path) for path in files[rank::size]})
+        digests = {path: digest for share in _gather(hashed) for path, digest in share.items()}
 
         def prepare() -> tuple[Any, ...]:
-            stamp = _stamp(flags, [digests[str(path)] for path in files], source.parts)
+            stamp = _stamp(flags, [digests[path] for path in files], source.parts)
             missing = _missing(parts, folder, stamp)
-            model = model_for(source, flags)
+            fitted, columns = model_for(source, flags)
             _open_folder(folder, readers)
-            state = {name: tensor.cpu() for name, tensor in saving.pack(model.fitted).items()}
-            return stamp, missing, state, model[1:]
+            state = {name: tensor.cpu() for name, tensor in saving.pack(fitted).items()}
+            return stamp, missing, state, columns
 
-        prepared: list[Any] = []  # broadcast, since a gather would hold it once for each rank
-        _on_all_ranks(lambda: prepared.append(prepare() if rank == 0 else None))
+        prepared = [_together(prepare if rank == 0 else tuple)]
         dist.broadcast_object_list(prepared)
-        stamp, missing, state, about = prepared[0]
+        stamp, missing, state, columns = prepared[0]
         own = _distribute(missing, size)[rank]
 
-        def receive() -> None:
-            fitted = saving.unpack(state, Options(**open_options(flags)), "rank 0's model")
-            models.append(FileModel(fitted, *about))
-
         def work() -> tuple[Tally, dict[str, set[str]]]:
-            with filler_for(model, sum(part.rows for part in own)) as filler:
+            fitted = saving.unpack(state, Options(**fill_options(flags)), "rank 0's model")
+            with filler_for(FileModel(fitted, columns), sum(part.rows for part in own)) as filler:
                 for part in own:
                     _write(source, part, folder, filler, stamp, readers)
             return filler.tally, source.marked
 
-        models: list[FileModel] = []  # `_on_all_ranks` would send a result to every rank
-        _on_all_ranks(receive)
-        (model,) = models
-        tallies, marked = zip(*_on_all_ranks(work), strict=True)
+        tallies, marked = zip(*_gather(_together(work)), strict=True)
     if rank:
         return None
     (folder / DONE).touch()
     source.marked.update({n: set().union(*(own[n] for own in marked)) for n in source.names})
     kept = len(parts) - len(missing)
-    model.notes.append(f"Parts written: {len(missing):,}, done before: {kept:,}, ranks: {size}.")
-    return model, sum(tallies, Tally())
+    source.notes.append(f"Parts written: {len(missing):,}, done before: {kept:,}, ranks: {size}.")
+    return sum(tallies, Tally())
 
 
 @contextmanager
@@ -130,27 +124,31 @@ def _group(flags: Namespace) -> Iterator[tuple[int, int]]:
         dist.destroy_process_group()
 
 
-def _on_all_ranks(step: Callable[[], Any]) -> list[Any]:
-    """Every rank's result of a step. If one rank fails, they all do, with its message."""
+def _together(step: Callable[[], T]) -> T:
+    """This rank's result of a step. If one rank fails, they all do, with its message."""
     try:
-        outcome = step(), ""
+        result, failure = step(), ""
     except FAILURES as error:
-        outcome = None, one_line(error)
-    outcomes: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(outcomes, outcome)
-    if failures := [failure for _, failure in outcomes if failure]:
-        raise RuntimeError(failures[0])
-    return [result for result, _ in outcomes]
+        failure = one_line(error)
+    if first := next(filter(None, _gather(failure)), None):
+        raise RuntimeError(first)
+    return result
 
 
-def _missing(parts: list[Part], folder: Path, stamp: str) -> list[Part]:
+def _gather(value: T) -> list[T]:
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _missing(parts: Sequence[Part], folder: Path, stamp: str) -> list[Part]:
     """The parts that an earlier run of the same job did not finish."""
     check_folder(str(folder))
     names, done = {part.name for part in parts}, set()
     for path in _files(folder):
         name = str(path.relative_to(folder))
         if name != DONE:
-            if name not in names or stamp_of(path) != _part_stamp(stamp, name):
+            if name not in names or stamp_of(path) != f"{stamp}/{name}":
                 raise ValueError(
                     f"{path} was made from another input, model or options; name a new output "
                     "folder, or remove this one"
@@ -160,7 +158,7 @@ def _missing(parts: list[Part], folder: Path, stamp: str) -> list[Part]:
 
 
 def _open_folder(folder: Path, readers: Readers) -> None:
-    """Make the output folder, or clear it of what marks an earlier run as finished or killed."""
+    """Make the output folder, or remove an earlier run's drafts and _SUCCESS from it."""
     if not folder.exists():
         with drafting(folder, readers) as draft:
             draft.mkdir()
@@ -170,14 +168,14 @@ def _open_folder(folder: Path, readers: Readers) -> None:
         shutil.rmtree(draft)
 
 
-def _distribute(parts: list[Part], size: int) -> list[list[Part]]:
+def _distribute(parts: Sequence[Part], size: int) -> list[list[Part]]:
     """The largest parts first, each to the rank with the fewest rows so far."""
     shares: list[list[Part]] = [[] for _ in range(size)]
-    loads = [(0, rank) for rank in range(size)]
+    loads = [0] * size
     for part in sorted(parts, key=lambda part: -part.rows):
-        load, rank = loads[0]
+        rank = loads.index(min(loads))
         shares[rank].append(part)
-        heapq.heapreplace(loads, (load + part.rows, rank))
+        loads[rank] += part.rows
     return shares
 
 
@@ -187,10 +185,10 @@ def _write(
     path = folder / part.name
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path, readers) as file:
-        source.rewrite_part(part, file, filler, _part_stamp(stamp, part.name))
+        source.rewrite_part(part, file, filler, f"{stamp}/{part.name}")
 
 
-def _stamp(flags: Namespace, digests: list[str], parts: list[Part]) -> str:
+def _stamp(flags: Namespace, digests: list[str], parts: Sequence[Part]) -> str:
     """A hash of everything that decides the output: the input, the model and the flags."""
     origin = Path(flags.model or flags.reference or os.devnull)
     job = {
@@ -201,10 +199,6 @@ def _stamp(flags: Namespace, digests: list[str], parts: list[Part]) -> str:
         "options": {name: value for name, value in flags.options.items() if name not in RUNTIME},
     }
     return hashlib.sha256(json.dumps(job, sort_keys=True, default=sorted).encode()).hexdigest()
-
-
-def _part_stamp(stamp: str, name: str) -> str:
-    return hashlib.sha256(os.fsencode(stamp + name)).hexdigest()
 
 
 def _digest(path: Path) -> str:

@@ -10,11 +10,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from .. import _notices
 from .._core.batch import Keys
 from .._core.encodings.encoding import MAX_FEATURES
 from .._model import saving
-from .._model.findings import Finding
 from .._model.fitted import Fitted, learn
 from .._options import RUNTIME, Options
 from .._runtime.devices import available, fastest
@@ -27,18 +25,10 @@ from .formats import open_source
 from .formats.npy import ArrayFile
 from .source import Source, bar, resolve
 
-AT_FILL = (*RUNTIME, "add_indicator")  # the options that a saved model leaves open
-# The options that name columns, or need an option that does.
-BY_COLUMN = {
-    "categorical",
-    "ordinal",
-    "missing_values",
-    "censored",
-    "time",
-    "group",
-    "max_gap",
-    "causal",
-}
+AT_FILL = (*RUNTIME, "add_indicator")  # the options that may differ from a saved model's
+# The options that name columns, and so wait until the file is open.
+BY_COLUMN = ("categorical", "ordinal", "missing_values", "censored", "time", "group")
+WITH_TIME = ("max_gap", "causal")  # valid only beside `time` or `group`
 
 
 class TrainingData(NamedTuple):
@@ -47,23 +37,17 @@ class TrainingData(NamedTuple):
     table: reading.Prepared
     names: list[str]
     options: Options
-    alone: dict[str, str]  # why each other column is left alone
-    notes: list[str]
-
-    def describe(self, noticed: Iterable[Finding]) -> list[str]:
-        return [_notices.describe(finding, self.table.names, shell=True) for finding in noticed]
 
 
 class FileModel(NamedTuple):
     fitted: Fitted
     columns: list[Column]  # the model's, under the names that the file gives them
-    alone: dict[str, str]
-    notes: list[str]
 
 
 def options_of(flags: Namespace) -> dict[str, Any]:
     """The library's options, apart from the device and those that name columns."""
-    return {k: value for k, value in flags.options.items() if k not in (*BY_COLUMN, "device")}
+    later = (*BY_COLUMN, *WITH_TIME, "device")
+    return {name: value for name, value in flags.options.items() if name not in later}
 
 
 def device_for(flags: Namespace, cells: int) -> str:
@@ -87,7 +71,7 @@ def check_options(flags: Namespace) -> None:
     available(Options(**options_of(flags), device=None if device == "auto" else device).device)
 
 
-def open_options(flags: Namespace) -> dict[str, Any]:
+def fill_options(flags: Namespace) -> dict[str, Any]:
     return {name: value for name, value in options_of(flags).items() if name in AT_FILL}
 
 
@@ -111,13 +95,13 @@ def training_data(
     source.censored = {n: side for n, (side, *_) in _by_name(source, flags, "censored", chosen)}
     reasons = source.survey(chosen, {*categorical, *orders})
     names = {name: j for j, name in enumerate(name for name in chosen if name not in reasons)}
-    alone = {
-        n: (reasons.get(n) or keys.get(n, "not selected")) for n in source.names if n not in names
-    }
+    for name in source.names:
+        if name not in names:
+            source.alone[name] = reasons.get(name) or keys.get(name, "not selected")
     if chosen and not source.rows:
         raise ValueError(f"{source.label} has no rows of data to learn from")
     if not names:
-        why = ", ".join(by_reason(alone))
+        why = ", ".join(by_reason(source.alone))
         raise ValueError(f"{source.label} has no column to learn from: {why}")
     orders = orders or {name: () for name in source.ordinal if name not in {*numeric, *categorical}}
     categorical += [name for name in source.nominal if name not in numeric]
@@ -126,24 +110,25 @@ def training_data(
     most = options.get("max_reference") or DEFAULT_CAP
     rows = source.rows if flags.command == "fill" else min(source.rows, most)
     options["device"] = device_for(flags, rows * len(names))
-    sampled = f"The reference is a sample of {most:,} of {source.rows:,} rows (--max-reference)."
+    if source.rows > most:
+        source.notes.append(
+            f"The reference is a sample of {most:,} of {source.rows:,} rows (--max-reference)."
+        )
     checked = Options(**options)
     batches = _batches(source, [*names], [*keys], flags)
     table = reading.prepare(batches, None, checked, source.label, numeric)
     columns = used(table.columns or [Column(name, "number") for name in names])
-    notes = [sampled] * (source.rows > most) + summary.suspects(columns, table.x.numpy())
-    return TrainingData(table, [*names], checked, alone | _passed(table.columns or ()), notes)
+    source.notes += summary.suspects(columns, table.x.numpy())
+    source.alone |= _passed(table.columns or ())
+    return TrainingData(table, [*names], checked)
 
 
 def new_model(source: Source, flags: Namespace, absent: frozenset[str] = frozenset()) -> FileModel:
     given = training_data(source, flags, absent)
     fitted, noticed = learn(given.table, given.options, torch.device("cpu"))
     columns = fitted.columns or _numbered(fitted, given.names)
-    return FileModel(fitted, used(columns), given.alone, given.notes + given.describe(noticed))
-
-
-def on_device(fitted: Fitted, device: str) -> Fitted:
-    return fitted.replace(device=device).to(torch.device(device))
+    source.notes += summary.findings(noticed, given.table.names)
+    return FileModel(fitted, used(columns))
 
 
 def model_for(source: Source, flags: Namespace) -> FileModel:
@@ -155,23 +140,18 @@ def model_for(source: Source, flags: Namespace) -> FileModel:
                 f"{flag(fixed[0])} was fixed when the model was fitted; give it to `fit`, and "
                 "leave it out here"
             )
-        fitted = saving.load(flags.model, open_options(flags))
+        fitted = saving.load(flags.model, fill_options(flags))
         source.follow(fitted.file_flags)
         if flags.options.get("snap", fitted.options.snap) != fitted.options.snap:
             fitted = fitted.replace(
                 fitted.model.snapping(flags.options["snap"]), snap=flags.options["snap"]
             )
         return _align(fitted, source, flags, "model")
-    if not flags.reference:
-        return new_model(source, flags)
-    model, notes = _from_reference(source, flags)
-    aligned = _align(model.fitted, source, flags, "reference")
-    alone = {name: model.alone.get(name, reason) for name, reason in aligned.alone.items()}
-    return aligned._replace(alone=alone, notes=notes)
+    return _from_reference(source, flags) if flags.reference else new_model(source, flags)
 
 
-def _from_reference(source: Source, flags: Namespace) -> tuple[FileModel, list[str]]:
-    """A model of the columns that both files have, and the notes on the reference."""
+def _from_reference(source: Source, flags: Namespace) -> FileModel:
+    """A model of the columns that both files have."""
     lines = flags.ignore_lines & {0}  # the others are lines of the input
     own = Namespace(**vars(flags) | {"ignore_lines": lines, "input_columns": source.names})
     try:
@@ -179,14 +159,17 @@ def _from_reference(source: Source, flags: Namespace) -> tuple[FileModel, list[s
             by_name = reference.named and source.named
             shared = _spellings(reference.names, source.names) if by_name else reference.names
             absent = frozenset(reference.names).difference(shared)
-            model = new_model(reference, own, absent)
+            fitted = new_model(reference, own, absent).fitted
     except ValueError as error:
         if "--ignore-lines" not in str(error):
             raise
         raise ValueError(
             f"{error}. For a reference, give --ignore-lines to `fit`, and fill with --model"
         ) from error
-    return model, model.notes + [f"{reference.label}: {note}" for note in reference.notes]
+    model = _align(fitted, source, flags, "reference")
+    source.alone |= {name: why for name, why in reference.alone.items() if name in source.alone}
+    source.notes += [f"{reference.label}: {note}" for note in reference.notes]
+    return model
 
 
 def censored_sides(model: FileModel) -> dict[str, str]:
@@ -247,8 +230,9 @@ def _align(fitted: Fitted, source: Source, flags: Namespace, origin: str) -> Fil
             )
         columns = tuple(c._replace(name=name) for c, name in zip(columns, chosen, strict=True))
     matched = {column.name for column in columns}
-    alone = {name: f"not in the {origin}" for name in source.names if name not in matched}
-    return FileModel(fitted, used(columns), alone | _passed(columns), [])
+    source.alone = {name: f"not in the {origin}" for name in source.names if name not in matched}
+    source.alone |= _passed(columns)
+    return FileModel(fitted, used(columns))
 
 
 def _spellings(wanted: Sequence[Label], names: list[str]) -> dict[Label, str]:
@@ -303,7 +287,7 @@ def _column_options(
     orders: dict[str, Any],
 ) -> dict[str, Any]:
     """The options that name columns, by their `places` among those that the library is given."""
-    options = {name: flags.options[name] for name in ("max_gap", "causal") if name in flags.options}
+    options = {name: flags.options[name] for name in WITH_TIME if name in flags.options}
     if categorical:
         options["categorical"] = [places[name] for name in categorical if name in places]
     for name in (name for name in orders if name in places):

@@ -38,13 +38,15 @@ class Source(ABC):
 
     def __init__(self, path: Path, label: str, flags: Namespace) -> None:
         self.path, self.label, self.flags = path, label, flags  # `label` is as the user named it
-        self.notes: list[str] = []  # what the user should know about how it was read
+        # What the summary will say.
+        self.notes: list[str] = []
+        self.alone: dict[str, str] = {}  # the columns that are not filled, each with the reason
         self.marked = defaultdict[str, set[str]](set)  # by column, the markers that were met
         with reading(self):
             self.open()
 
     def __str__(self) -> str:
-        return self.label
+        return self.label  # which `open` may extend, as by a sheet's name
 
     @abstractmethod
     def open(self) -> None:
@@ -83,9 +85,8 @@ class Source(ABC):
     def write(tables: Iterator[pa.Table], file: BinaryIO, suffix: str, origin: "Source") -> None:
         """Write a new file in this format, from one or more tables that came from `origin`."""
 
-    def losses(self, kind: type["Source"], filled: Collection[str]) -> list[str]:
-        """Notes on what a new file of this `kind` lacks, if these columns are filled."""
-        return []
+    def check_conversion(self, kind: type["Source"], filled: Collection[str]) -> None:  # noqa: B027
+        """Refuse, or add to the notes, what a new file of this `kind` would lose."""
 
     def flags_to_save(self) -> dict[str, Any]:
         """What a model keeps of how this file was read, besides the markers."""

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from .. import _notices
+from .._model.findings import FarReadings, Finding
 from .._tables.columns import (
     FLAGS,
     FREE_TEXT,
@@ -24,12 +26,13 @@ from .arguments import as_typed
 from .filling import Tally
 from .source import Source
 
-CODES = "codes or identifiers"
+# Reasons to leave a column alone, besides the library's.
+CODES, EVIDENCE_ONLY = "codes or identifiers", "used, but not filled"
 PLACEHOLDER = re.compile(r"(?i)[-–—._?]+|\\N|#[A-Z/0]+[!?]|#?n[./]a\.?|\(?(missing|null|blank)\)?")
 
 
-def filled(tally: Tally, columns: list[Column]) -> list[str]:
-    counts = {printable(c.name): f"{n:,}" for c in columns if (n := tally.cells[str(c.name)])}
+def filled(tally: Tally, names: list[str]) -> list[str]:
+    counts = {printable(name): f"{tally.cells[name]:,}" for name in names if tally.cells[name]}
     width = max((len(name + count) for name, count in counts.items()), default=0) + 2
     lines = [f"Filled {counted(tally.cells.total(), 'cell')} in {counted(tally.rows, 'row')}."]
     lines += [f"  {name}{count.rjust(width - len(name))}" for name, count in counts.items()]
@@ -44,6 +47,8 @@ def filled(tally: Tally, columns: list[Column]) -> list[str]:
             f"Fallbacks: {counted(tally.fallbacks, 'row')} had no evidence or no neighbours, and "
             "got means or the most frequent categories."
         )
+    if far := [j for j, name in enumerate(names) if tally.far[name]]:
+        lines += findings([FarReadings(far)], names)
     return lines
 
 
@@ -55,10 +60,14 @@ def fitted(rows: int, columns: list[Column]) -> list[str]:
     return lines
 
 
-def markers(source: Source, used: Iterable[Label]) -> list[str]:
+def findings(noticed: Iterable[Finding], names: Sequence[Label]) -> list[str]:
+    return [_notices.describe(finding, names, shell=True) for finding in noticed]
+
+
+def _markers(source: Source) -> list[str]:
     """Each marker that was read as a gap, with its columns, and each --na that met no cell."""
     columns, met = defaultdict(list), set()
-    for name in map(str, used):
+    for name in (n for n in source.names if source.alone.get(n) in (None, EVIDENCE_ONLY)):
         for marker in sorted(source.marked[name]):
             columns[marker].append(name)
         given = source.markers[name].items()
@@ -77,9 +86,8 @@ def suspects(columns: Sequence[Column], x: np.ndarray) -> list[str]:
                 f"In column {column.name!r}, {word!r} is read as a category; if it marks gaps, "
                 f"pass {as_typed('--na', f'{column.name}={word}')}."
             )
-        values = values[~np.isnan(values)]
-        if column.role == "number" and len(values):
-            zeros += [column.name] * _has_stray_zeros(values)
+        if column.role == "number" and _has_stray_zeros(values[~np.isnan(values)]):
+            zeros.append(column.name)
     if zeros:
         notes.append(
             f"Zeros lie far below all other values in {listing(zeros)}; if they mark gaps, pass "
@@ -113,15 +121,15 @@ def fold(word: object) -> str:
     return "".join(unicodedata.normalize("NFKC", str(word)).casefold().split()).rstrip(".\0")
 
 
-def say(
-    lines: list[str], alone: dict[str, str], notes: Iterable[str], fitted_earlier: bool
-) -> None:
-    lines = lines + [f"Left alone: {group}." for group in by_reason(alone, 20)]
-    if {CODES, FLAGS, FREE_TEXT, IDENTIFIERS, TICKS}.intersection(alone.values()):
-        when = " when you fit the model" * fitted_earlier
+def say(lines: list[str], source: Source, fitted_earlier: bool) -> None:
+    """Print a command's own lines, and then what it noticed about its input."""
+    lines = lines + _markers(source)
+    lines += [f"Left alone: {group}." for group in by_reason(source.alone, 20)]
+    if {CODES, FLAGS, FREE_TEXT, IDENTIFIERS, TICKS}.intersection(source.alone.values()):
+        when = " when you fit the model" if fitted_earlier else ""
         lines.append(
             f"To have such a column used and filled, name it in --categorical or --numeric{when}."
         )
-    lines += dict.fromkeys(notes)
+    lines += dict.fromkeys(source.notes)
     if lines:
         print(*lines, sep="\n", file=sys.stderr)

@@ -18,7 +18,7 @@ from ..._tables.cells import LIMIT_SIGNS, NUMERAL, STATUS, STATUS_LETTERS, CellP
 from ..._tables.series import narwhals
 from ..filling import EXACT_DIGITS, places
 
-FEW_WORDS = 3  # distinct ones among numbers are likelier slips or markers than categories
+FEW_WORDS = 3  # among numbers, up to this many distinct words are taken for slips or markers
 AMOUNT = re.compile(r"[-(]?[$€£¥]? ?-?\d[\d,'’\s]*(\.\d+)?(\s?[%€)-]|\s[^\W\d]{1,6}|\s?°[CF]?)?")
 
 
@@ -35,18 +35,20 @@ class Cells(NamedTuple):
 
 
 class Notation(CellParser):
-    """The parser of cells, for a file's columns."""
+    """The shared parser of cells, applied to a batch of a file's text."""
 
     def read(self, cells: Sequence[str]) -> Cells:
         text = pa.array(cells, pa.string())
-        if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():  # Arrow composes from 26 on
+        if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():  # Arrow's NFC needs 26+
             text = pa.array([unicodedata.normalize("NFC", cell) for cell in cells], pa.string())
         text = pc.utf8_trim_whitespace(text)
-        numbers = self.numbers(_series(text))
-        if (rest := np.isnan(numbers) & _ends_with_status(text)).any():
-            bare = pc.replace_substring_regex(text.filter(rest), STATUS, "")
+        series = _series(text)
+        numbers = self.numbers(series)
+        rest = np.flatnonzero(np.isnan(numbers))
+        if len(rest := rest[_ends_with_status(text.take(rest))]):
+            bare = pc.replace_substring_regex(text.take(rest), STATUS, "")
             numbers[rest] = self.numbers(_series(bare))
-        found = self.gaps(_series(text), numbers)
+        found = self.gaps(series, numbers)
         gaps = found >= 0
         markers = pa.array(self.gap_spellings).take(pa.array(found, mask=~gaps))
         return Cells(pc.if_else(gaps, None, text), np.where(gaps, np.nan, numbers), markers)
@@ -100,11 +102,11 @@ class Profile:
     numbers: int = 0
     lettered: int = 0  # numbers with a status, such as "12.5 p"
     other_words: int = 0
-    limits: bool = False  # whether any cell is one
+    limits: bool = False  # whether any cell is a detection limit
     spellings: Counter[str] = field(default_factory=Counter)  # of all but plain numbers
     stray: tuple[int, str] = (0, "")  # the first word with its line, or else the first status
     markers: Counter[str] = field(default_factory=Counter)  # at the gaps
-    hundreds: bool = False  # whether any is a whole number from 100, with no mark
+    hundreds: bool = False  # whether any number is 100 or more, and written without decimals
     places: int = 0  # decimal places that the values need
     padding: float = math.inf  # the fewest places that are written
     lengths: set[int] = field(default_factory=set)  # the shortest and longest of each batch
@@ -148,7 +150,7 @@ class Profile:
 
     @property
     def words(self) -> int:
-        """A letter after every number is no status, but a unit or part of a name."""
+        """The cells that are no numbers. If every number has a letter, that is a unit or a name."""
         return self.other_words + (0 if self.numbers else self.lettered)
 
     @property
@@ -187,7 +189,7 @@ class Profile:
         return rare or repeated or (kinds <= min(FEW_WORDS, numbers) and words <= 10 * numbers)
 
     def typed(self, numbers: np.ndarray, needed: int = 0) -> pa.Array:
-        """As integers, unless the column or its fills, which need these places, have others."""
+        """As integers if the column is whole and no decimal places are `needed`, else as floats."""
         column = pa.array(numbers, from_pandas=True)
         return column if needed or self.places or self.huge else column.cast(pa.int64(), safe=False)
 

@@ -13,7 +13,7 @@ import pyarrow.csv
 
 from ..._tables.arrow import scatter
 from ..._tables.cells import MARKERS
-from ..._tables.columns import Column, Label, listing
+from ..._tables.columns import NO_VALUES, Column, Label, listing
 from ..filling import DRAW, BatchFiller, places
 from ..source import Source, bar, batch_rows, counted_rows, reading, resolve
 from ..summary import CODES, alike, fold
@@ -27,23 +27,23 @@ BATCH_CHARACTERS = 2**24
 Changes = dict[str, tuple[list[int], list[str]]]  # by column: rows of a batch, and their fills
 
 
-class Batch(NamedTuple):
+class TextBatch(NamedTuple):
     records: list[Record]  # all of them, titles and blank lines too
     data: list[Record]
 
 
 class TextFile(Source):
     suffixes: tuple[str, ...] = (".csv", ".tsv", ".tab", ".txt")
-    decimal = ""  # the mark, where the format fixes it
-    totals: Collection[int] = ()  # the lines that the format shows to sum up those above
+    decimal = ""  # the mark, once it is known
+    totals: Collection[int] = ()  # in a workbook, the lines whose formulas sum up a column
 
     def open(self) -> None:
         flags, self._profiles = self.flags, dict[str, Profile]()
         self._texts = set[str]()  # the surveyed columns that are not read as numbers
-        self._saved_marks = "", ""  # the decimal and thousands marks that a model was told
-        self._words: dict[str, set[str]] = {}  # by column, default markers that are categories
-        self._exact: dict[str, pa.DataType] = {}
-        self._empty_rows: list[int] = []  # for each, the rows of data above it
+        self._saved_marks = "", ""  # the --decimal and --thousands of a model's `fit`
+        self._words = defaultdict[str, set[str]](set)  # default markers that are categories
+        self._exact: dict[str, pa.DataType] = {}  # for a conversion, the types of unused columns
+        self._empty_rows: list[int] = []  # for each, the number of data rows above it
         given = (text.strip() for na in flags.na for text in (na, na.rpartition("=")[2]))
         self.layout = layout = find_layout(self.head(), flags, {"", *self._defaults, *given})
         self.names, self.named = layout.names, layout.header is not None
@@ -80,7 +80,7 @@ class TextFile(Source):
             refuse_strays({n: p for n, p in free.items() if n in numeric or p.has_strays})
         self._texts = {n for n, p in profiles.items() if p.words or (p.are_codes and n not in free)}
         alone = dict.fromkeys(beside, "beside the table")
-        alone |= {name: "no values" for name, profile in profiles.items() if profile.is_empty}
+        alone |= {name: NO_VALUES for name, profile in profiles.items() if profile.is_empty}
         for name, profile in free.items():
             if profile.words and (profile.numbers or profile.are_amounts):
                 line, word = profile.stray
@@ -97,7 +97,7 @@ class TextFile(Source):
         profiles = self._profile([str(column.name) for column in columns])
         for column in columns:  # what the model has as a category is no gap
             if kept := self._defaults.intersection(column.categories):
-                self._words.setdefault(str(column.name), set()).update(kept)
+                self._words[str(column.name)] |= kept
                 self.marked[str(column.name)] -= kept.difference(self.markers[str(column.name)])
         with reading(self.label):
             refuse_strays({str(c.name): profiles[str(c.name)] for c in columns if not c.categories})
@@ -139,7 +139,13 @@ class TextFile(Source):
             file.write(encoder.encode("".join(texts)))
 
     def filled(self, filler: BatchFiller) -> Iterator[pa.Table]:
-        """The used columns of numbers are parsed, and any other only if no spelling is lost."""
+        """Each column gets its type by the first of these rules that applies to it.
+
+        parsed    It is filled, so it has the numbers or categories that the model reads.
+        stored    A workbook stores all its cells in one type.
+        evidence  It is used as numbers but not filled, and floats lose nothing of it.
+        exact     It becomes integers or floats only if they are spelt as its cells are.
+        """
         categorical = {column.name for column in filler.columns if column.categories}
         parsed = [name for name in filler.names if name in filler.wanted]
         stored, start = self.stored([name for name in self.names if name not in parsed]), 0
@@ -162,7 +168,7 @@ class TextFile(Source):
                     words = scatter(_texts(self._cells(batch, name)), at, _texts(fills))
                     columns[name] = _booleans(words) if profile.are_truths else words
                 else:
-                    cells.numbers[at] = [float(fill.replace(",", ".")) for fill in fills]
+                    cells.numbers[at] = list(map(number, fills))
                     columns[name] = profile.typed(cells.numbers, filler.places[name])
             table = pa.table({name: columns[name] for name in self.names} | added)
             yield self._with_empty_rows(table, start, added)
@@ -180,11 +186,11 @@ class TextFile(Source):
         """Those of the columns that are stored with a type, whole."""
         return {}
 
-    def kept(self, batch: Batch, names: list[str]) -> np.ndarray | None:
+    def kept(self, batch: TextBatch, names: list[str]) -> np.ndarray | None:
         """The gaps in these rows that must not be filled."""
         return None
 
-    def fill(self, batch: Batch, filler: BatchFiller) -> tuple[Changes, dict[str, np.ndarray]]:
+    def fill(self, batch: TextBatch, filler: BatchFiller) -> tuple[Changes, dict[str, np.ndarray]]:
         """The fills, spelt like their columns, and the columns to append."""
         if not batch.data:
             return {}, {}
@@ -197,9 +203,9 @@ class TextFile(Source):
             changes[name] = rows.tolist(), texts
         return changes, filled.added
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[TextBatch]:
         layout, width, most = self.layout, len(self.names), batch_rows(len(self.names))
-        batch, size, footer, apart = Batch([], []), 0, list[Record](), False
+        batch, size, footer, apart = TextBatch([], []), 0, list[Record](), False
         for record in self.records(layout.skip):
             batch.records.append(record)
             size += len(record.raw)
@@ -214,19 +220,19 @@ class TextFile(Source):
                 footer, apart = [], False
             if not footer and (len(batch.records) >= most or size > BATCH_CHARACTERS):
                 yield batch
-                batch, size = Batch([], []), 0
+                batch, size = TextBatch([], []), 0
         self._footer = footer
         yield batch
 
-    def _cells(self, batch: Batch, name: str) -> list[str]:
+    def _cells(self, batch: TextBatch, name: str) -> list[str]:
         j = self.positions[name]
         return [record.cells[j] for record in batch.data]
 
-    def _read(self, batch: Batch, names: Sequence[str]) -> dict[str, Cells]:
+    def _read(self, batch: TextBatch, names: Sequence[str]) -> dict[str, Cells]:
         """Columns with the same markers are parsed in one call, which matters in a wide table."""
         groups, rows, found = defaultdict(list), len(batch.data), {}
         for name in names:
-            markers = self._defaults.difference(self._words.get(name, ()))
+            markers = self._defaults.difference(self._words[name])
             groups[markers.union(map(str.strip, self.markers[name]))].append(name)
         for markers, group in groups.items():
             notation = Notation(markers, self.decimal, self.flags.thousands or "")
@@ -243,7 +249,7 @@ class TextFile(Source):
             return self._profiles
         profiles, quoted = {name: Profile() for name in names}, set[str]()
         others = {name: Profile() for name in self.names if name not in profiles}
-        self.rows, self._empty_rows = 0, []
+        top, self.rows, self._empty_rows = self.layout.header or self.layout.skip, 0, []
         with reading(self.label), bar(self.flags, "reading") as progress:
             ambiguous = {} if self.decimal else self._find_marks()
             for batch in self.batches():
@@ -251,13 +257,12 @@ class TextFile(Source):
                 for name, cells in self._read(batch, names).items():
                     profiles[name].add(cells, lines, self.decimal)
                 if any(own.words and own.markers["NA"] for own in profiles.values()):
-                    # Whether that is a value depends on how the whole file writes its gaps.
+                    # NA may be a value there. That depends on how all the columns write gaps.
                     quoted.update(self._quoting_na(batch))
                     for name, cells in self._read(batch, [*others]).items():
                         others[name].add(cells, lines, self.decimal)
-                blanks = [r.line for r in batch.records if len(r.cells) > 1 and is_blank(r)]
                 blanks = [
-                    line for line in blanks if line > (self.layout.header or self.layout.skip)
+                    r.line for r in batch.records if r.line > top and r.cells[1:] and is_blank(r)
                 ]
                 self._empty_rows += (self.rows + np.searchsorted(lines, blanks)).tolist()
                 self.rows += len(lines)
@@ -265,35 +270,47 @@ class TextFile(Source):
             for j, (line, cell) in ambiguous.items():
                 if self.names[j] in profiles:
                     refuse_thousands(line, cell, self.dialect.sep, profiles[self.names[j]])
-        if empty := len(self._empty_rows):
-            self.notes.append(f"Rows with nothing in any cell stay empty: {empty:,}.")
-        if self._footer:
+        self._profiles = profiles
+        self._keep_as_values(words_to_keep(profiles | others, self.markers, quoted))
+        self.marked.update({name: set(own.markers) - {""} for name, own in profiles.items()})
+        self._note_oddities()
+        if self._footer:  # the empty rows just above it belong to it
             self._empty_rows = [above for above in self._empty_rows if above < self.rows]
+        return profiles
+
+    def _keep_as_values(self, words: Mapping[str, list[str]]) -> None:
+        """Read each of these default markers as a category, in the columns listed for it."""
+        for word, columns in words.items():
+            if not (names := [name for name in columns if name in self._profiles]):
+                continue
+            for name in names:
+                self._words[name].add(word)
+                self._profiles[name].spellings[word] = self._profiles[name].markers.pop(word)
+            self.notes.append(
+                f"In {listing(names)}, {word!r} is read as a value; pass --na {word} or --na "
+                f"COLUMN={word} if it marks gaps."
+            )
+
+    def _note_oddities(self) -> None:
+        if self._empty_rows:
+            self.notes.append(
+                f"Rows with nothing in any cell stay empty: {len(self._empty_rows):,}."
+            )
+        if self._footer:
             line, text = self._footer[0].line, " ".join(self._footer[0].cells).strip()
             self.notes.append(
                 f"The footer from line {line} ({text[:40]!r}) is not read or filled; pass "
                 "--ignore-lines 0 if it is data."
             )
-        for word, every in words_to_keep(profiles | others, self.markers, quoted).items():
-            if not (own := [name for name in every if name in profiles]):
-                continue
-            for name in own:
-                self._words.setdefault(name, set()).add(word)
-                profiles[name].spellings[word] = profiles[name].markers.pop(word)
+        if names := [
+            name for name, own in self._profiles.items() if own.lettered and not own.words
+        ]:
+            line, cell = self._profiles[names[0]].stray
             self.notes.append(
-                f"In {listing(own)}, {word!r} is read as a value; pass --na {word} or --na "
-                f"COLUMN={word} if it marks gaps."
+                f"In {listing(names)}, a letter or star after a number ({cell!r} on line {line}) "
+                "is read as its status. Where such a column is filled, a file of another format "
+                "keeps only the number."
             )
-        if lettered := [name for name, own in profiles.items() if own.lettered and not own.words]:
-            line, cell = profiles[lettered[0]].stray
-            self.notes.append(
-                f"In {listing(lettered)}, a letter or star after a number ({cell!r} on line "
-                f"{line}) is read as its status. Where such a column is filled, a file of another "
-                "format keeps only the number."
-            )
-        self.marked.update({name: set(own.markers) - {""} for name, own in profiles.items()})
-        self._profiles = profiles
-        return profiles
 
     def _find_marks(self) -> dict[int, tuple[int, str]]:
         """Set the decimal mark. Returns cells such as 1.036 that could be read in two ways."""
@@ -306,7 +323,7 @@ class TextFile(Source):
             self.notes.append("Commas inside quoted numbers are decimal marks (--decimal).")
         return ambiguous
 
-    def _quoting_na(self, batch: Batch) -> Iterator[str]:
+    def _quoting_na(self, batch: TextBatch) -> Iterator[str]:
         """The columns that have "NA" in quotes, in the first rows where any has."""
         for record in islice((record for record in batch.data if '"NA"' in record.raw), HEAD):
             spans = self.dialect.spans(record, len(self.names))
@@ -356,12 +373,17 @@ class TextFile(Source):
         self.notes += alike(column.name, chain(spellings, words))
         return spellings
 
-    def _values(self, batch: Batch, columns: list[Column]) -> pa.Table:
+    def _values(self, batch: TextBatch, columns: list[Column]) -> pa.Table:
         read, found = self._read(batch, [str(column.name) for column in columns]), {}
         for column, (name, cells) in zip(columns, read.items(), strict=True):
             numbers = cells.with_limits_as_text() if self._profiles[name].limits else cells.numbers
             found[name] = cells.text if column.categories else numbers
         return pa.table(found)
+
+
+def number(fill: str) -> float:
+    """The value of a fill that is spelt with either decimal mark."""
+    return float(fill.replace(",", "."))
 
 
 def _are_plain(profile: Profile) -> bool:

@@ -13,7 +13,6 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from itertools import chain, islice
 from typing import Any, BinaryIO
 
@@ -25,20 +24,17 @@ from ..._tables.columns import Column, listing
 from ..filling import BatchFiller
 from ..source import Source, decoding
 from . import sheet_xml
-from .delimited import Batch, TextFile
+from .delimited import TextBatch, TextFile, number
 from .formulas import Area, Cell, Formulas
 from .layout import HEAD, head_of
 from .packed import limit_swelling, scratch_failures
 from .records import Record
-from .sheet_xml import FORMULA, LONGEST_TEXT, MOST_COLUMNS, MOST_ROWS
+from .sheet_xml import LONGEST_TEXT, MOST_COLUMNS, MOST_ROWS
 from .values import simple_values
 
 KIND = "an Excel workbook"
 MOST_CELLS = 50_000_000
-SUMMARY = re.compile(
-    r">(?:SUM|AVERAGE|MEDIAN|SUBTOTAL)\((?:\d+,)?\$?([A-Z]+)[$\d]+:\$?\1\$?(\d+)\)<"
-)
-RANGE = re.compile(r'<(?:\w+:)?(mergeCell|f\b(?=[^>]*t="array"))[^>]*?\bref="(\w+:\w+)"')
+MERGED = re.compile(r'<(?:\w+:)?mergeCell\b[^>]*?\bref="(\w+:\w+)"')
 
 
 class Workbook(TextFile):
@@ -55,24 +51,29 @@ class Workbook(TextFile):
             with decoding(KIND):
                 self._rows = _rows_of(sheet)
                 self._xml = book._archive.read(sheet._worksheet_path).decode()
-        self.decimal, self._fixed = self.flags.decimal or ".", set(self._formula_cells())
-        self._unknown = set[tuple[int, int]]()  # the formulas that depend on a gap
+        with self._book(data_only=False) as book, decoding(KIND):
+            self._formulas = Formulas(book)
+        self.decimal = self.flags.decimal or "."
+        # Cells, as (line, column): those that are never filled, and formulas that use a gap.
+        self._fixed = {(i, j) for sheet, i, j in self._formulas.inputs if sheet == self._title}
+        self._unknown = set[tuple[int, int]]()
         rows = enumerate(self._rows, 1)
         taken = [(i, j) for i, row in rows for j, cell in enumerate(row) if cell is not None]
         height = max((line for line, _ in taken), default=0)  # empty rows may have a style
         self._width = max((j + 1 for _, j in chain(taken, self._fixed)), default=0)
         if height * self._width > MOST_CELLS:
             raise ValueError(f"the sheet spans over {MOST_CELLS:,} cells; clear those far out")
-        del self._rows[height:]
+        self._rows = [
+            row[: self._width] + [None] * (self._width - len(row)) for row in self._rows[:height]
+        ]
         self.totals = set() if 0 in self.flags.ignore_lines else set(self._totals())
-        self._read_ranges()
+        self._read_merged()
         return head_of(self.records(self.flags.skip or 0))
 
     def records(self, skip: int) -> Iterator[Record]:
         for line, row in enumerate(self._rows, 1):
             hidden = line <= skip or line in self.flags.ignore_lines
-            cells = [*map(self._text, row), *[""] * self._width][: self._width]
-            yield Record(line, "", [] if hidden else cells)
+            yield Record(line, "", [] if hidden else list(map(self._text, row)))
 
     def survey(self, names: list[str], categorical: Collection[str]) -> dict[str, str]:
         alone = super().survey(names, categorical)
@@ -84,7 +85,7 @@ class Workbook(TextFile):
         self._find_unknown([str(column.name) for column in columns])
         return columns
 
-    def kept(self, batch: Batch, names: list[str]) -> np.ndarray | None:
+    def kept(self, batch: TextBatch, names: list[str]) -> np.ndarray | None:
         """Formulas and merged cells, and rows that hold nothing else."""
         fixed = np.array(
             [[(r.line, j) in self._fixed for j in range(len(r.cells))] for r in batch.data]
@@ -105,7 +106,7 @@ class Workbook(TextFile):
         lines, found = [record.line for batch in self.batches() for record in batch.data], {}
         for name in names:
             j = self.positions[name]
-            values = [None if (i, j) in self._unknown else self._value(i, j) for i in lines]
+            values = [None if (i, j) in self._unknown else self._rows[i - 1][j] for i in lines]
             kinds = set(map(type, values)) - {type(None)}
             if len(kinds) == 1 or kinds == {int, float}:
                 found[name] = pa.array(values, pa.float64() if float in kinds else None)
@@ -122,11 +123,7 @@ class Workbook(TextFile):
             changes, added = self.fill(batch, filler)
             for name, (rows, fills) in changes.items():
                 for row, fill in zip(rows, fills, strict=True):
-                    value = (
-                        stored[name].get(fill, fill)
-                        if name in stored
-                        else float(fill.replace(",", "."))
-                    )
+                    value = stored[name].get(fill, fill) if name in stored else number(fill)
                     edits[batch.data[row].line][self.positions[name]] = value
             for j, column in enumerate(added.values(), width):
                 for record, value in zip(batch.data, column.tolist(), strict=True):
@@ -163,7 +160,7 @@ class Workbook(TextFile):
                 for row in chain([table.column_names] * origin.named, zip(*columns, strict=True)):
                     sheet.append(list(map(cell, row)))
                 sheet.close()
-            finally:  # or it would fail again later, outside any handler
+            finally:  # after a failure, openpyxl's open writers would fail again when collected
                 for writer in filter(None, (sheet._rows, sheet._writer)):
                     with suppress(OSError):
                         writer.close()
@@ -180,19 +177,11 @@ class Workbook(TextFile):
                 book = openpyxl.load_workbook(file, read_only=True, data_only=data_only)
             yield book
 
-    @cached_property
-    def _formulas(self) -> Formulas | None:
-        with self._book(data_only=False) as book, decoding(KIND):
-            read = book._archive.read
-            sheets = [s for s in book if FORMULA.search(read(s._worksheet_path).decode())]
-            return Formulas(book, sheets) if sheets else None
-
     def _depending_on(self, places: Iterable[tuple[int, int]]) -> set[Cell]:
-        cells = (Cell(self._title, *place) for place in places)
-        return self._formulas.depending_on(cells) if self._formulas else set()
+        return self._formulas.depending_on(Cell(self._title, *place) for place in places)
 
     def _find_unknown(self, names: list[str]) -> None:
-        """A formula took each gap for 0, so its result is no evidence, and a fill outdates it."""
+        """Find the formulas that use a gap. Excel took it for 0, so their results are wrong."""
         gaps = set[tuple[int, int]]()
         for batch in self.batches() if self._fixed else ():
             for name, cells in self._read(batch, names).items():
@@ -201,7 +190,7 @@ class Workbook(TextFile):
         found = self._depending_on(gaps - self._fixed) if gaps else ()
         self._unknown = {(line, j) for sheet, line, j in found if sheet == self._title}
 
-    def _cells(self, batch: Batch, name: str) -> list[str]:
+    def _cells(self, batch: TextBatch, name: str) -> list[str]:
         j = self.positions[name]
         return ["" if (row.line, j) in self._unknown else row.cells[j] for row in batch.data]
 
@@ -219,12 +208,12 @@ class Workbook(TextFile):
                     name, data = member.filename, old.read(member)
                 if name == self._members[self._title]:
                     xml = sheet_xml.edited(self._xml, edits, outdated[name], self.layout.header)
-                    data = (
-                        re.sub(r"<(\w+:)?dimension [^>]*/>", "", xml) if wider else xml
-                    ).encode()
+                    if wider:  # a sheet need not state its size
+                        xml = re.sub(r"<(\w+:)?dimension [^>]*/>", "", xml)
+                    data = xml.encode()
                 elif name in outdated:
                     data = sheet_xml.edited(data.decode(), {}, outdated[name], None).encode()
-                elif name.endswith("workbook.xml") and self._formulas:
+                elif name.endswith("workbook.xml") and self._formulas.inputs:
                     data = sheet_xml.recalculating(data.decode()).encode()
                 copy.writestr(member, data)
         return archive.getvalue()
@@ -244,41 +233,30 @@ class Workbook(TextFile):
         text = "" if value is None else str(value)
         return text.replace(".", self.decimal) if isinstance(value, float) else text
 
-    def _value(self, line: int, j: int) -> Any:
-        return self._rows[line - 1][j] if j < len(self._rows[line - 1]) else None
-
     def _by_text(self, name: str) -> dict[str, Any]:
-        values = (self._value(i + 1, self.positions[name]) for i in range(len(self._rows)))
+        values = (row[self.positions[name]] for row in self._rows)
         return {self._text(value).strip(): value for value in values}
 
-    def _formula_cells(self) -> Iterator[tuple[int, int]]:
-        for line, row in sheet_xml.rows(self._xml):
-            if FORMULA.search(row[0]):
-                cells = sheet_xml.cells(row).items()
-                yield from ((line, j) for j, cell in cells if FORMULA.search(cell))
-
     def _totals(self) -> Iterator[int]:
-        """The lines that sum up a column above them, and hold no number of their own."""
-        for line, row in sheet_xml.rows(self._xml) if self._fixed else ():
-            if any(int(last) < line for _, last in SUMMARY.findall(row[0])):
+        """The lines with a formula over a column above them, and no number that was typed in."""
+        for (sheet, line, _), areas in self._formulas.inputs.items():
+            spans = [a.lines for a in areas if a.sheet == sheet and len(a.columns) == 1]
+            if sheet == self._title and any(len(span) > 1 and span[-1] < line for span in spans):
                 cells = enumerate(self._rows[line - 1] if line <= len(self._rows) else ())
                 if all((line, j) in self._fixed for j, cell in cells if type(cell) in (int, float)):
                     yield line
 
-    def _read_ranges(self) -> None:
-        """Merged cells and the spill of an array formula are fixed. A merged value runs down."""
-        for tag, ref in RANGE.findall(self._xml):
-            _, lines, columns = Area.at(self._title, ref)
-            top, left = lines.start, columns.start
-            for line in range(top, min(lines.stop, len(self._rows) + 1)):
-                self._fixed.update((line, j) for j in range(left, min(columns.stop, self._width)))
-                if tag == "mergeCell" and line > top and left < self._width:
-                    row = [*self._rows[line - 1], *[None] * self._width][: self._width]
-                    row[left] = self._value(top, left)
-                    self._rows[line - 1] = tuple(row)
+    def _read_merged(self) -> None:
+        """Merged cells are never filled, and their value stands in each of their rows."""
+        for address in MERGED.findall(self._xml):
+            _, lines, columns = Area.at(self._title, address)
+            columns = range(columns.start, min(columns.stop, self._width))
+            for line in range(lines.start, min(lines.stop, len(self._rows) + 1)) if columns else ():
+                self._fixed.update((line, j) for j in columns)
+                self._rows[line - 1][columns.start] = self._rows[lines.start - 1][columns.start]
 
 
-def _rows_of(sheet: Any) -> list[tuple[Any, ...]]:
+def _rows_of(sheet: Any) -> list[list[Any]]:
     """The values, with their text as Excel shows it."""
     openpyxl, archive = require("openpyxl", "excel"), sheet.parent._archive
     # openpyxl drops the escape of a literal _x0041_ from shared text, so that is read again.
@@ -287,7 +265,7 @@ def _rows_of(sheet: Any) -> list[tuple[Any, ...]]:
         sheet._shared_strings = [openpyxl.cell.text.Text.from_tree(t).content for t in texts]
     sheet.reset_dimensions()
     return [
-        tuple(sheet_xml.unescaped(v) if isinstance(v, str) and "_x" in v else v for v in row)
+        [sheet_xml.unescaped(v) if isinstance(v, str) and "_x" in v else v for v in row]
         for row in sheet.values
     ]
 

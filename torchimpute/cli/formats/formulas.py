@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from ..._extras import require
 from .sheet_xml import MOST_COLUMNS, MOST_ROWS
 
-COMPUTED_RANGE = re.compile(r"(?i)\b(INDIRECT|OFFSET)\(|:")  # as is A1:INDEX(...)
+FORMULA = re.compile(rb"<(\w+:)?f\b")
+COMPUTED_RANGE = re.compile(r"(?i)\b(INDIRECT|OFFSET)\(|:")  # the colon is that of A1:INDEX(...)
 
 
 class Cell(NamedTuple):
@@ -38,18 +39,20 @@ ANYWHERE = Area(None, range(1, MOST_ROWS + 1), range(MOST_COLUMNS))
 class Formulas:
     """A reference that cannot be resolved without calculating may read any cell."""
 
-    def __init__(self, book: Any, sheets: Iterable[Any]) -> None:
-        """`book` is opened for its formulas, and these `sheets` of it have some."""
+    def __init__(self, book: Any) -> None:
+        """`book` is opened for its formulas, rather than their results."""
         self._book, self._tables = book, dict(_tables(book))
-        self._inputs: dict[Cell, list[Area]] = {}
-        for sheet in sheets:
+        self.inputs: dict[Cell, list[Area]] = {}
+        for sheet in book.worksheets:
+            if not FORMULA.search(book._archive.read(sheet._worksheet_path)):
+                continue  # this is much quicker than reading its cells
             sheet.reset_dimensions()
             for cell in (cell for row in sheet.rows for cell in row if cell.data_type == "f"):
                 formula = getattr(cell.value, "text", cell.value)
                 inputs = self._areas(formula, sheet, cell.row)
                 results = Area.at(sheet.title, getattr(cell.value, "ref", cell.coordinate))
                 for line, j in product(results.lines, results.columns):  # an array has several
-                    self._inputs[Cell(sheet.title, line, j)] = inputs
+                    self.inputs[Cell(sheet.title, line, j)] = inputs
 
     def depending_on(self, cells: Iterable[Cell]) -> set[Cell]:
         changed = defaultdict[tuple[str, int], list[int]](list)  # sorted lines, by column
@@ -63,15 +66,16 @@ class Formulas:
                 if j in area.columns and area.sheet in (None, sheet)
             )
 
-        found, rest = set[Cell](), list(self._inputs)
+        found, rest = set[Cell](), list(self.inputs)
         while True:
             for cell in rest:
-                if any(map(has_changed, self._inputs[cell])):
+                if any(map(has_changed, self.inputs[cell])):
                     found.add(cell)
                     insort(changed[cell.sheet, cell.column], cell.line)
             if found.isdisjoint(rest):
                 return found
-            rest = [cell for cell in reversed(rest) if cell not in found]  # chains run up too
+            # Alternate the direction, since a chain of formulas may run up the sheet.
+            rest = [cell for cell in reversed(rest) if cell not in found]
 
     def _areas(self, formula: Any, sheet: Any, line: int) -> list[Area]:
         tokenizer, areas = require("openpyxl.formula.tokenizer", "excel"), []
@@ -98,8 +102,8 @@ class Formulas:
         title, _, address = reference.rpartition("!")
         sheet = self._book[title.strip("'").replace("''", "'")] if title else sheet
         if defined := sheet.defined_names.get(address) or self._book.defined_names.get(address):
-            moves = re.search(r"![A-Z]|!\$[A-Z]+\d", defined.value)  # with the cell that uses it
-            return [ANYWHERE] if moves else self._areas(f"={defined.value}", sheet, line)
+            relative = re.search(r"![A-Z]|!\$[A-Z]+\d", defined.value)  # to the cell that uses it
+            return [ANYWHERE] if relative else self._areas(f"={defined.value}", sheet, line)
         return [Area.at(sheet.title, address)]
 
 

@@ -66,15 +66,25 @@ class Labelled(Typed):
             return None
         return np.column_stack([self._kept(name)[start : start + count] for name in names])
 
-    def losses(self, kind: type[Source], filled: Collection[str]) -> list[str]:
+    def check_conversion(self, kind: type[Source], filled: Collection[str]) -> None:
         if kind is type(self):
-            return []
-        notes = ["The output has values and codes, but that format has no labels."]
-        notes *= not issubclass(kind, Labelled)
+            return
+        if not issubclass(kind, Labelled):
+            self.notes.append("The output has values and codes, but that format has no labels.")
         coded, spared = [n for n, own in self.codes.items() if any(own)], self.flags.no_default_na
         if left := [n for n in coded if n not in filled or (spared and self._kept(n).any())]:
-            notes.append(f"Unfilled missing codes are plain gaps now, in {listing(left)}.")
-        return notes
+            self.notes.append(f"Unfilled missing codes are plain gaps now, in {listing(left)}.")
+
+    def declared(self, name: str, cells: list[Any]) -> dict[Any, str]:
+        """Those of the cells that lie in SPSS's missing ranges, each with its spelling."""
+        ranges = self.about.missing_ranges.get(name)
+        known = set(cells) - {None} if ranges else ()
+        coded = (cell for cell in known if any(own["lo"] <= cell <= own["hi"] for own in ranges))
+        return {cell: str(cell).removesuffix(".0") for cell in coded}
+
+    def readings(self, name: str) -> list[Any]:
+        """A column's distinct values, without gaps, markers and codes."""
+        return self.with_gaps(name, self.table[name], 0).drop_null().unique().to_pylist()
 
     def _kept(self, name: str) -> np.ndarray:
         """The cells with a declared code that --na does not name."""
@@ -86,10 +96,7 @@ class Labelled(Typed):
     def _column(self, name: str) -> pa.Array:
         kind, cells = self.about.readstat_variable_types[name], self.cells[name]
         codes = {letter: f".{letter}" for letter in self.about.missing_user_values.get(name, ())}
-        if ranges := self.about.missing_ranges.get(name):
-            known = set(cells) - {None}
-            coded = {c for c in known if any(own["lo"] <= c <= own["hi"] for own in ranges)}
-            codes = {cell: str(cell).removesuffix(".0") for cell in coded}
+        codes |= self.declared(name, cells)
         if codes:
             self.codes[name] = np.array([codes.get(cell, "") for cell in cells])
         # These formats have no other gap in text than the empty one.
@@ -112,16 +119,16 @@ class Labelled(Typed):
                     spans = (
                         own if own is None else datetime.timedelta(seconds=own) for own in seconds
                     )
-                    times = pa.array(spans)  # as times of day, they would lose their whole days
+                    times = pa.array(spans)  # durations, since a time of day ends at 24 hours
             if pa.types.is_temporal(times.type):
                 found[name] = times
         return found
 
     def _is_coded(self, name: str) -> bool:
-        """Whether the numbers all stand for labels, unlike an age with a label for 90 and over."""
+        """Whether every value has a label, as in a category."""
         if pa.types.is_string(self.table[name].type):
             return False
-        values = self.with_gaps(name, self.table[name], 0).drop_null().unique().to_pylist()
+        values = self.readings(name)
         return len(values) > 1 and self.about.variable_value_labels[name].keys() >= set(values)
 
     @classmethod
@@ -134,11 +141,7 @@ class Labelled(Typed):
             columns |= own._as_stored(table, columns) if len(table) else {}
         keywords = origin.labels(own is not None) if isinstance(origin, Labelled) else {}
         cls._check_labels(keywords)
-        names = cls._short_names(table.column_names, origin)
-        if long := {short: name for name, short in names.items() if short != name}:
-            keywords["column_labels"] = keywords.get("column_labels", {}) | long
-            origin.notes.append(f"Shortened, with the full name as a label: {listing([*long])}.")
-        series = {names[n]: pandas.Series(*_storable(c, table[n].type)) for n, c in columns.items()}
+        series = {n: _series(pandas, cells, table[n].type) for n, cells in columns.items()}
         keywords |= cls.settings(series, suffix)
         with scratch_failures(origin.flags.output):
             data = cls._bytes_of(pandas.DataFrame(series), keywords)
@@ -164,7 +167,7 @@ class Labelled(Typed):
         if same_format:
             formats = {name: own for name, own in about.original_variable_types.items() if own}
             return found | {"variable_value_labels": labels, "variable_format": formats}
-        whole = {  # all that both Stata and SPSS can label
+        whole = {  # Stata labels only whole numbers
             name: {int(k): text for k, text in own.items() if not isinstance(k, str) and k % 1 == 0}
             for name, own in labels.items()
         }
@@ -188,19 +191,9 @@ class Labelled(Typed):
             pairs = zip(stored * (len(table) // self.rows), columns[name], strict=True)
             found[name] = [old if dated or new is None else new for old, new in pairs]
             if width := re.fullmatch(r"A(\d+)", self._format(name)):
-                first = (found[name][0] or "").encode()  # the longest text sets the width
+                # ReadStat makes a column as wide as its longest text, so one is padded.
+                first = (found[name][0] or "").encode()
                 found[name][0] = first.ljust(int(width[1])).decode()
-        return found
-
-    @classmethod
-    def _short_names(cls, names: list[str], origin: Source) -> dict[str, str]:
-        """An added column whose name is too long keeps both ends of it, around its position."""
-        found = dict(zip(names, names, strict=True))
-        for j, name in enumerate(names, 1):
-            if name not in origin.names and len(data := name.encode()) > cls.longest_name:
-                middle, head = f"_{j}_".encode(), cls.longest_name // 4
-                tail = cls.longest_name - head - len(middle)
-                found[name] = (data[:head] + middle + data[-tail:]).decode(errors="ignore")
         return found
 
     @classmethod
@@ -254,11 +247,10 @@ def _check_room(path: Path) -> None:
         file.truncate(size)
 
 
-def _storable(cells: list[Any], kind: pa.DataType) -> tuple[list[Any], None, type]:
-    """A pandas column's values, index and dtype. ReadStat takes an int for one of 32 bits."""
+def _series(pandas: Any, cells: list[Any], kind: pa.DataType) -> Any:
+    """A column as ReadStat's writer needs it."""
     if "string" in str(kind):
-        return [cell or "" for cell in cells], None, object  # None would fail in a strL
-    if all(cell is None for cell in cells):
-        return cells, None, float
-    wide = any(type(cell) is int and abs(cell) > 2**30 for cell in cells)
-    return [float(cell) if wide and type(cell) is int else cell for cell in cells], None, object
+        cells = [cell or "" for cell in cells]  # None would fail in a strL
+    elif any(type(cell) is int and abs(cell) > 2**30 for cell in cells):
+        cells = [float(c) if type(c) is int else c for c in cells]  # its integers have 32 bits
+    return pandas.Series(cells, dtype=float if all(cell is None for cell in cells) else object)

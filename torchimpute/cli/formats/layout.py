@@ -12,7 +12,7 @@ from ..._tables.cells import NUMERAL, STATUS
 from ..._tables.dates import DATE
 from .records import BOM, Dialect, Record
 
-HEAD, HEAD_CELLS = 200, 2**17  # the layout is found from so many records, or cells if that is fewer
+HEAD, HEAD_CELLS = 200, 2**17  # the most records, and cells, that the layout is found from
 HEAD_COLUMNS = 1000  # the header is found from so many columns
 SEPARATORS = "\t;|,"  # in a tie the comma loses, since it may be a decimal mark
 LETTER = re.compile(r"[^\W\d_]")
@@ -27,7 +27,7 @@ class Layout(NamedTuple):
     least: int  # the fewest cells in a row, since unnamed columns at the end may be left off
     row_names: bool  # whether the header lacks its first cell, as R writes it
     labels: Counter[str]  # the first cells of the first rows
-    longest_label: int | None  # in words, of the rows with values; None turns footers off
+    longest_label: int | None  # the most words in such a cell; None turns footers off
     notes: list[str]
 
     def could_be_footer(self, record: Record, apart: bool) -> bool:
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
         another line of a footer.
         """
         first = record.cells[0].strip()
-        if NUMERAL.fullmatch(re.sub(STATUS, "", first)):
+        if NUMERAL.fullmatch(re.sub(STATUS, "", first.lstrip("<>≤≥="))):
             return False
         if self.longest_label is None or not LETTER.search(first) or self.labels.get(first, 0) > 1:
             return False
@@ -66,7 +66,7 @@ def is_blank(record: Record) -> bool:
 def find_dialect(path: Path, flags: Namespace) -> tuple[Dialect, list[Record]]:
     """The dialect that splits the first records most evenly, and those records."""
     encoding = flags.encoding
-    if encoding in ("utf-16", "utf-32"):  # with the byte order named, its mark is copied as it is
+    if encoding in ("utf-16", "utf-32"):  # name the byte order, so that the mark is not added twice
         with path.open("rb") as file:
             start, orders = file.read(4), (f"{encoding}-le", f"{encoding}-be")
         encoding = next((own for own in orders if start.startswith(BOM.encode(own))), encoding)
@@ -155,9 +155,9 @@ def _is_title(record: Record, width: int) -> bool:
 
 def _is_header(first: Record, body: list[Record], markers: Container[str]) -> bool:
     """Whether `first` holds names, judged by what stands above the columns of numbers."""
-    # Columns of numbers under a word; columns of text that repeat their top; columns of text.
-    words, repeats, texts = 0, 0, 0
-    numbers: list[tuple[float, list[float]]] = []
+    words = 0  # columns of numbers under a word, which speak for a header
+    texts, repeats = 0, 0  # columns of text, and those of them whose top cell recurs, as data does
+    numbers: list[tuple[float, list[float]]] = []  # columns of numbers under a number
     for j, top in enumerate(map(str.strip, first.cells[:HEAD_COLUMNS])):
         cells = [record.cells[j].strip() for record in body if j < len(record.cells)]
         cells = [cell for cell in cells if cell not in markers]

@@ -31,7 +31,7 @@ class ArrayFile(Typed):
         self.shape, self.dtype = array.shape, array.dtype
         kind = pa.from_numpy_dtype(array.dtype.newbyteorder("="))
         schema = pa.schema((str(j), kind) for j in range(array.shape[-1]))
-        self.describe(schema, [Part(self.label, math.prod(array.shape[:-1]))])
+        self.describe(schema, [Part(self.label, math.prod(array.shape[:-1]), self.path)])
 
     def read(self, part: Part, names: list[str]) -> Iterator[pa.Table]:
         step = batch_rows(math.prod(self.shape[1:]))

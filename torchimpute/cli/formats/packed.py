@@ -62,6 +62,6 @@ def packing(file: BinaryIO, name: str) -> Iterator[BinaryIO]:
     if not (codec := CODECS.get(Path(name).suffix.lower())):
         yield file
         return
-    # Arrow closes the file that it writes to, so each codec gets a twin.
-    with open(file.fileno(), "wb", closefd=False) as twin, codec[1](twin, "wb") as stream:
+    # Arrow closes the file that it writes to, so the codec gets a second file object.
+    with open(file.fileno(), "wb", closefd=False) as second, codec[1](second, "wb") as stream:
         yield stream

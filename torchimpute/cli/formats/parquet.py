@@ -5,19 +5,18 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
-from pyarrow.types import is_dictionary
 
-from ..._tables.arrow import viewless, with_types
+from ..._tables.arrow import with_types, without_views
 from ..filling import BatchFiller
 from ..source import Source, batch_rows, decoding
-from .typed import Typed
+from .typed import Part, Typed
 
 STAMP = b"torchimpute"  # the key, in a part's metadata, of what the part was made from
 ARROW_SCHEMA = b"ARROW:schema"
@@ -28,20 +27,9 @@ COPIED = {"None", "Null", "String", "JSON", "UUID", "Int", "Float16", "Decimal"}
 COPIED |= {"Date", "Time", "Timestamp", ZONED_TIME}
 
 
-class Part(NamedTuple):
-    label: str
-    rows: int
-    path: Path
-    name: str  # its path inside an output folder
-    keys: dict[str, Any]  # hive partition values, which stand in the path and not in the file
-    group: int | None = None  # one row group, rather than the whole file
-    start: int = 0
-
-
 class ParquetData(Typed):
     suffixes = (".parquet", ".pq")
     magic = rb"PAR1"
-    parts: list[Part]
 
     def open(self) -> None:
         with decoding("Parquet"):
@@ -57,7 +45,7 @@ class ParquetData(Typed):
                 label, rows = str(Path(self.label, name)), opened.metadata.num_rows
                 parts.append(Part(label, rows, Path(path), name, keys[path]))
                 schemas.append(_schema(opened))
-            self.describe(schemas[-1], [])  # which refuses a name that is there twice
+            self.describe(schemas[-1], [])  # refuses a repeated name
             if odd := sorted(set(self.names) ^ set(schemas[0].names)):
                 raise ValueError(
                     f"only one of {parts[0].name} and {name} has column {odd[0]!r}; fill files "
@@ -81,48 +69,50 @@ class ParquetData(Typed):
 
     def widened(self, stored: pa.Schema, filler: BatchFiller) -> pa.Schema:
         schema = super().widened(stored, filler)
-        outdated = () if schema.equals(stored) else (SPARK_SCHEMA,)
-        return _with_metadata(schema, schema.metadata, without=outdated)
+        metadata = dict(schema.metadata or {})
+        if not schema.equals(stored):
+            metadata.pop(SPARK_SCHEMA, None)
+        return pa.schema(schema, metadata)
 
-    def losses(self, kind: type[Source], filled: Collection[str]) -> list[str]:
+    def check_conversion(self, kind: type[Source], filled: Collection[str]) -> None:
         for part in self.parts:
             if kind is ParquetData:
-                _settings(part)  # which refuses what cannot be copied
+                _settings(part)  # refuses the types that Arrow cannot write
                 continue
             stored = pq.read_metadata(part.path)
-            by_arrow = ARROW_SCHEMA in (stored.metadata or {})  # which once called all times UTC
+            # Older versions of Arrow declared every time of day to be in UTC.
+            by_arrow = ARROW_SCHEMA in (stored.metadata or {})
             for name, own in _logical_types(stored).items():
                 if own == "Interval" or (own == ZONED_TIME and not by_arrow):
                     raise _refusal(part, name, own, "which that format would lose")
-        return []
 
     def row_groups(self) -> list[Part]:
         """A single file, in parts."""
-        with _open(self.path) as opened:
-            sizes = [opened.metadata.row_group(i).num_rows for i in range(opened.num_row_groups)]
+        stored = pq.read_metadata(self.path)
+        sizes = [stored.row_group(i).num_rows for i in range(stored.num_row_groups)]
         return [
             Part(self.label, rows, self.path, f"part-{i:06}.parquet", {}, i, end - rows)
             for i, (rows, end) in enumerate(zip(sizes, accumulate(sizes), strict=True))
         ]
 
     def rewrite(self, file: BinaryIO, filler: BatchFiller, suffix: str) -> None:
-        self.rewrite_part(self.parts[0], file, filler, None)
+        self.rewrite_part(self.parts[0], file, filler)
 
     def rewrite_part(
-        self, part: Part, file: BinaryIO, filler: BatchFiller, stamp: str | None
+        self, part: Part, file: BinaryIO, filler: BatchFiller, stamp: str = ""
     ) -> None:
         with _open(part.path, self._unit) as opened:
             schema = self.widened(_schema(opened), filler)
         with pq.ParquetWriter(file, schema, **_settings(part)) as writer:
             for table in self.filled_as(schema, [part], filler):
                 writer.write_table(table)
-            if stamp is not None:
+            if stamp:
                 writer.add_key_value_metadata({STAMP: stamp})
 
     @staticmethod
     def write(tables: Iterator[pa.Table], file: BinaryIO, suffix: str, origin: Source) -> None:
         settings = _settings(origin.parts[0]) if isinstance(origin, ParquetData) else {}
-        tables = map(_without_viewed_categories, tables)
+        tables = map(without_views, tables)  # the writer cannot take Polars' categories
         first = next(tables)
         with pq.ParquetWriter(file, first.schema, **settings) as writer:
             writer.write_table(first)
@@ -137,14 +127,6 @@ def stamp_of(path: Path) -> str | None:
     except (OSError, pa.ArrowException):
         return None
     return stamp and stamp.decode()
-
-
-def _without_viewed_categories(table: pa.Table) -> pa.Table:
-    """Polars makes them, and the Parquet writer cannot take them."""
-    for j, field in enumerate(table.schema):
-        if is_dictionary(field.type) and (kind := viewless(field.type)) != field.type:
-            table = table.set_column(j, field.with_type(kind), table[j].cast(kind))
-    return table
 
 
 def _dataset(path: Path) -> ds.Dataset:
@@ -169,13 +151,8 @@ def _partition_values(data: ds.Dataset) -> dict[str, dict[str, Any]]:
 def _schema(opened: pq.ParquetFile) -> pa.Schema:
     """With the footer's keys, which Arrow leaves out if the file stores an Arrow schema."""
     metadata = (opened.schema_arrow.metadata or {}) | (opened.metadata.metadata or {})
-    return _with_metadata(opened.schema_arrow, metadata, without=(STAMP, ARROW_SCHEMA))
-
-
-def _with_metadata(
-    schema: pa.Schema, metadata: dict[bytes, bytes] | None, without: Collection[bytes]
-) -> pa.Schema:
-    return pa.schema(schema, {k: v for k, v in (metadata or {}).items() if k not in without})
+    kept = {key: value for key, value in metadata.items() if key not in (STAMP, ARROW_SCHEMA)}
+    return pa.schema(opened.schema_arrow, kept)
 
 
 @contextmanager
@@ -190,7 +167,10 @@ def _open(path: Path | str, int96_unit: str = "ns") -> Iterator[pq.ParquetFile]:
 
 
 def _int96_unit(paths: list[str]) -> str:
-    """Arrow's unit for the old timestamps of Spark and Hive: ns ends in 2262, and us rounds."""
+    """The unit that holds the INT96 timestamps of Spark and Hive exactly.
+
+    Nanoseconds overflow outside the years 1677 to 2262, and microseconds round.
+    """
     far = fine = False
     for path in paths:
         with _open(path, "ns") as finer, _open(path, "us") as wider:

@@ -11,22 +11,11 @@ from ..._extras import require
 MOST_ROWS, MOST_COLUMNS, LONGEST_TEXT = 2**20, 2**14, 32_767
 ROW = re.compile(r"<(?P<prefix>(?:\w+:)?)row\b(?P<head>[^>]*?)(?:/>|>(?P<cells>.*?)</\1row>)", re.S)
 CELL = re.compile(r"<((?:\w+:)?)c\b(?P<head>[^>]*?)(?:/>|>.*?</\1c>)", re.S)
-FORMULA = re.compile(r"<(\w+:)?f\b")
 RESULT = re.compile(r"<((?:\w+:)?v)\b[^>/]*>.*?</\1>", re.S)
 BEFORE_CALC = re.compile(  # the format puts calcPr after the last of these elements
     r"^.*</?(\w+:)?(sheets|functionGroups|externalReferences|definedNames)\b[^>]*>", re.S
 )
 UNSAFE = re.compile("[\0-\b\v-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
-
-
-def rows(xml: str) -> Iterator[tuple[int, re.Match[str]]]:
-    """Each with its number, from 1."""
-    return _numbered(ROW, xml, 1)
-
-
-def cells(row: re.Match[str]) -> dict[int, str]:
-    """The XML of each, by its column from 0."""
-    return {j: cell[0] for j, cell in _numbered(CELL, row["cells"] or "", 0)}
 
 
 def edited(
@@ -38,8 +27,8 @@ def edited(
     """A sheet with new `values`, and no results in its `outdated` cells; by line and column."""
     letter, pieces, copied = require("openpyxl.utils", "excel").get_column_letter, [], 0
     styles: dict[int, str] = {}  # a new cell looks like the last one above it
-    for line, row in rows(xml):
-        own = cells(row)
+    for line, row in _numbered(ROW, xml, 1):
+        own = {j: cell[0] for j, cell in _numbered(CELL, row["cells"] or "", 0)}
         for j, cell in own.items() if line != header else ():
             styles[j] = "".join(re.findall(r' s="\d+"', cell.partition(">")[0]))
         for j in own.keys() & outdated.get(line, ()):
@@ -62,7 +51,7 @@ def recalculating(workbook: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """Excel writes a character that XML would lose as _x000D_, and so too the _ of such a text."""
+    """Escape control characters as in _x000D_, and the _ of text that looks like an escape."""
     return UNSAFE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
 
 

@@ -2,10 +2,16 @@
 
 import re
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
+from ..arguments import as_typed
+from ..filling import BatchFiller, BatchFills
 from .labelled import Labelled
+from .typed import Part
 
 # The dictionary's extension records that ReadStat does not write, by their subtype.
 RECORDS = {5: "variable sets", 7: "response sets", 19: "response sets"}
@@ -18,6 +24,27 @@ class SpssFile(Labelled):
     suffixes, magic, program = (".sav", ".zsav"), rb"\$FL[23]", "SPSS"
     longest_name, name_characters = 64, "letters, digits and ._@#$"
     longest_label, longest_value_label = 256, 120
+
+    def fills(
+        self, parts: Sequence[Part], stored: list[str], filler: BatchFiller
+    ) -> Iterator[tuple[pa.Table, BatchFills, int]]:
+        """A fill on a declared code would be read as a gap, so it moves to the nearest reading."""
+        numbers = {column.name for column in filler.columns if column.role == "number"}
+        for table, filled, start in super().fills(parts, stored, filler):
+            for i, (name, rows, fills) in enumerate(filled.changes):
+                values = fills.to_pylist()
+                if not (codes := self.declared(name, values)):
+                    continue
+                known = self.readings(name)
+                if name not in numbers or not known:
+                    code = min(codes.values())
+                    raise ValueError(
+                        f"{self.label} declares {code} missing in column {name!r}, where it would "
+                        f"be a fill; pass {as_typed('--na', f'{name}={code}')} when you fit"
+                    )
+                nearest = {code: known[np.abs(np.subtract(known, code)).argmin()] for code in codes}
+                filled.changes[i] = name, rows, pa.array([nearest.get(v, v) for v in values])
+            yield table, filled, start
 
     @classmethod
     def settings(cls, names: Collection[str], suffix: str) -> dict[str, Any]:

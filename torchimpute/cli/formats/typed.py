@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import starmap
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..._tables.arrow import masked, plain, scatter, with_types
-from ..._tables.columns import Column
+from ..._tables.columns import NO_VALUES, UNSUPPORTED, Column
 from ..filling import BatchFiller, BatchFills, places
 from ..source import Source, batch_rows, counted_rows, reading
 from .cells import Notation
@@ -23,6 +24,10 @@ class Part(NamedTuple):
 
     label: str
     rows: int
+    path: Path
+    name: str = ""  # its path inside an output folder
+    keys: Mapping[str, Any] = {}  # hive partition values, which are in the path and not the file
+    group: int | None = None  # one row group, rather than the whole file
     start: int = 0  # its first row, in its own file
 
 
@@ -32,17 +37,17 @@ class TooNarrow(RuntimeError):
 
 class Typed(Source):
     schema: pa.Schema  # of all the columns, and wide enough for every part
-    parts: Sequence[Any]
+    parts: Sequence[Part]
     untyped: Collection[str] = ()  # empty columns that the model fills with text
-    _whole: Collection[str] | None = None  # columns whose type has fractions, and whose values none
+    _whole: Collection[str] | None = None  # float and decimal columns of whole numbers
     _wider: Mapping[str, pa.DataType] = {}  # the types that fills have turned out to need
 
     def hold(self, table: pa.Table) -> None:
         """For the formats that are read whole."""
         self.table = table
-        self.describe(table.schema, [Part(self.label, len(table))])
+        self.describe(table.schema, [Part(self.label, len(table), self.path)])
 
-    def describe(self, schema: pa.Schema, parts: Sequence[Any]) -> None:
+    def describe(self, schema: pa.Schema, parts: Sequence[Part]) -> None:
         self.schema, self.parts, self.names = schema, parts, schema.names
         self.rows = sum(part.rows for part in parts)
         if len(set(self.names)) < len(self.names):
@@ -52,15 +57,15 @@ class Typed(Source):
             kind = schema.field(self._index[0]).type
             self.time_index = self._index if pa.types.is_temporal(kind) else ()
 
-    def read(self, part: Any, names: list[str]) -> Iterator[pa.Table]:
+    def read(self, part: Part, names: list[str]) -> Iterator[pa.Table]:
         """These columns as they are stored, in batches whose ends do not depend on `names`."""
         step = batch_rows(len(self.names))
         return (self.table.select(names).slice(i, step) for i in range(0, self.rows, step))
 
     def survey(self, names: list[str], categorical: Collection[str]) -> dict[str, str]:
-        alone = {n: "an unsupported dtype" for n in names if is_bulky(self.schema.field(n).type)}
+        alone = {n: UNSUPPORTED for n in names if is_bulky(self.schema.field(n).type)}
         alone |= {name: "the index" for name in names if name in self._index}
-        return alone | dict.fromkeys(self._empty([n for n in names if n not in alone]), "no values")
+        return alone | dict.fromkeys(self._empty([n for n in names if n not in alone]), NO_VALUES)
 
     def match(self, columns: list[Column]) -> list[Column]:
         texts = [str(c.name) for c in columns if c.categories and isinstance(c.categories[0], str)]
@@ -96,7 +101,7 @@ class Typed(Source):
         self.write(tables if self.rows else iter([schema.empty_table()]), file, suffix, self)
 
     def filled_as(
-        self, schema: pa.Schema, parts: Sequence[Any], filler: BatchFiller
+        self, schema: pa.Schema, parts: Sequence[Part], filler: BatchFiller
     ) -> Iterator[pa.Table]:
         """These parts with the gaps filled, in a schema from `widened`."""
         names = [name for name in schema.names if name not in filler.added]
@@ -109,7 +114,7 @@ class Typed(Source):
                     self._wider = {**self._wider, name: columns[name].type}
                     schema = with_types(schema, {name: columns[name].type})
                     narrow.append(name)
-            if not narrow:  # after one, the rest is only searched for more
+            if not narrow:  # or else go on without writing, to find every type that must widen
                 yield pa.table(columns | filled.added, schema)
         if narrow:
             raise TooNarrow(
@@ -118,22 +123,17 @@ class Typed(Source):
             )
 
     def fills(
-        self, parts: Sequence[Any], stored: list[str], filler: BatchFiller
+        self, parts: Sequence[Part], stored: list[str], filler: BatchFiller
     ) -> Iterator[tuple[pa.Table, BatchFills, int]]:
         """Each batch's `stored` columns, its fills and its first row. Whole numbers stay whole."""
         if self._whole is None:
             self._whole = self._whole_columns(filler)
         for columns, table, start in self.batches(parts, stored, filler.names):
             filled = filler.fill(table, self.kept(filler.names, start, len(table)))
-            changes = [
-                (
-                    name,
-                    rows,
-                    pa.array(_numbers(fills).round() + 0.0) if name in self._whole else fills,
-                )
-                for name, rows, fills in filled.changes
-            ]
-            yield columns, filled._replace(changes=changes), start
+            for i, (name, rows, fills) in enumerate(filled.changes):
+                if name in self._whole:  # adding 0 turns -0.0 into 0.0
+                    filled.changes[i] = name, rows, pa.array(_numbers(fills).round() + 0.0)
+            yield columns, filled, start
 
     def widened(self, stored: pa.Schema, filler: BatchFiller) -> pa.Schema:
         """The schema with the new columns, and types that can hold the fills."""
@@ -160,7 +160,7 @@ class Typed(Source):
         return None
 
     def batches(
-        self, parts: Sequence[Any], stored: list[str], names: list[str]
+        self, parts: Sequence[Part], stored: list[str], names: list[str]
     ) -> Iterator[tuple[pa.Table, pa.Table, int]]:
         """Each batch's `stored` columns, its `names` with null at the gaps, and its first row."""
         for part in parts:
@@ -180,7 +180,7 @@ class Typed(Source):
             if (found := _equals(values, kind, marker)).any():
                 self.marked[name].add(marker)
                 gaps = found if gaps is None else gaps | found
-        column = column if pa.types.is_dictionary(kind) else values  # its order may matter
+        column = column if pa.types.is_dictionary(kind) else values  # keep the order of levels
         if gaps is not None and (gaps & column.is_valid().to_numpy()).any():
             column = masked(column, gaps)
         if pa.types.is_floating(kind) and (row := pc.index(pc.abs(column), math.inf).as_py()) >= 0:
@@ -195,12 +195,12 @@ class Typed(Source):
 
     def _whole_columns(self, filler: BatchFiller) -> list[str]:
         """Those with only whole numbers, here and in the model, in a type that allows others."""
-        kinds = {
-            str(c.name): self.schema.field(c.name).type
-            for c in filler.columns
-            if c.role == "number"
-        }
-        names = [n for n, k in kinds.items() if pa.types.is_floating(k) or pa.types.is_decimal(k)]
+        numbers = [self.schema.field(c.name) for c in filler.columns if c.role == "number"]
+        names = [
+            field.name
+            for field in numbers
+            if pa.types.is_floating(field.type) or pa.types.is_decimal(field.type)
+        ]
         names = self._always(names, lambda column: not places(_numbers(column)))
         return [name for name in names if not filler.places[name]]
 

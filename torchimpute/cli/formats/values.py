@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..._tables.arrow import masked, plain
+from ..filling import EXACT_DIGITS
 
 
 def is_bulky(kind: pa.DataType) -> bool:
@@ -27,7 +28,7 @@ def simple_values(name: str, column: pa.ChunkedArray) -> list[Any]:
             return column.cast(pa.string()).to_pylist()
     values = [None if value != value else value for value in column.to_pylist()]
     if pa.types.is_integer(kind) or pa.types.is_decimal(kind):
-        if any(len(str(value).strip("-0.").replace(".", "")) > 15 for value in values):
+        if any(len(str(value).strip("-0.").replace(".", "")) > EXACT_DIGITS for value in values):
             return column.cast(pa.string()).to_pylist()
         if pa.types.is_decimal(kind):
             return [None if value is None else float(value) for value in values]
