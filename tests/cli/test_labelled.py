@@ -80,6 +80,22 @@ def test_a_stata_byte_widens_and_keeps_its_codes(shell, version, order, fill, ki
     assert ("Column 'n' is widened" in said) == (kind != "int8")
 
 
+def test_widening_keeps_the_other_cells_of_a_stata_file(shell):
+    frame = pd.DataFrame(
+        {
+            "n": pd.array([3, None, 5, 4], "Int8"),
+            "x": np.float32([0.1, 0.2, None, 0.4]),
+            "day": pd.to_datetime(["2020-01-05", None, "1950-02-01", "2021-03-04"]),
+            "level": pd.Categorical(["hi", "lo", None, "hi"]),
+            "word": ["é", "", "long", "é"],
+        }
+    )
+    frame.to_stata("in.dta", write_index=False, convert_dates={"day": "td"})
+    expected = pd.read_stata("in.dta").fillna({"n": 120})
+    shell("fill", "in.dta", "-o", "in.dta", "--columns=n", "--bounds=120,120")
+    pd.testing.assert_frame_equal(pd.read_stata("in.dta"), expected, check_dtype=False)
+
+
 @pytest.mark.parametrize("more", [[], ["--add-indicator"]])
 @pytest.mark.parametrize("suffix", ["dta", "sav"])
 def test_labels_and_codes(shell, suffix, more):
@@ -313,11 +329,14 @@ def test_a_category_that_is_a_declared_code_is_refused(shell, code, other):
     rows = pd.DataFrame({"q": [code, other] * 6, "x": [1.5, 9.5] * 6})
     pyreadstat.write_sav(rows, "old.sav")
     pyreadstat.write_sav(rows, "in.sav", missing_ranges={"q": [code]})
-    command = "fill", "in.sav", "-o", "out.sav", "--reference=old.sav", "--categorical=q"
-    advice = "--na", f"q={str(code).removesuffix('.0')}"
-    assert " ".join(advice) in shell.refuses(*command)
-    shell(*command, *advice)
-    assert pyreadstat.read_sav("out.sav")[0]["q"].tolist() == [other] * 12
+    flags = "--reference=old.sav", "--categorical=q"
+    error = shell.refuses("fill", "in.sav", "-o", "out.sav", *flags)
+    assert "missing in column 'q'" in error and "declaration, or use CSV or Parquet" in error
+    shell("fill", "in.sav", "-o", "out.csv", *flags)
+    assert pd.read_csv("out.csv")["q"].tolist() == [code, other] * 6
+    pyreadstat.write_sav(rows.assign(q=rows["q"].mask(rows.index == 0)), "in.sav")
+    shell("fill", "in.sav", "-o", "out.sav", *flags)
+    assert pyreadstat.read_sav("out.sav")[0]["q"].tolist() == [code, other] * 6
 
 
 def test_what_spss_would_spoil_is_refused_by_name(shell):

@@ -26,12 +26,13 @@ def test_windows_give_the_fills_of_the_whole_file(shell, monkeypatch, order, suf
     monkeypatch.setattr(along_time, "MARGIN", 8)
     monkeypatch.setattr(source, "BATCH_ROWS", 250)
     table = stations(6000)
+    table.to_csv("sorted.csv", index=False)  # a sample of shuffled rows is refused
     table = table.sample(frac=1, random_state=0) if order == "none" else table
     table = table.sort_values("date", kind="stable") if order == "date" else table
     getattr(table, f"to_{suffix}")(f"in.{suffix}", index=False)
     shell(
         "fit",
-        f"in.{suffix}",
+        "sorted.csv" if order == "none" else f"in.{suffix}",
         "-o",
         "model.pt",
         "--time=date",

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..arguments import as_typed
 from ..filling import BatchFiller, BatchFills
+from ..source import Source
 from .labelled import Labelled
 from .typed import Part
 
@@ -24,6 +24,11 @@ class SpssFile(Labelled):
     suffixes, magic, program = (".sav", ".zsav"), rb"\$FL[23]", "SPSS"
     longest_name, name_characters = 64, "letters, digits and ._@#$"
     longest_label, longest_value_label = 256, 120
+    _output_declares_codes = True
+
+    def check_conversion(self, kind: type[Source], filled: Collection[str]) -> None:
+        super().check_conversion(kind, filled)
+        self._output_declares_codes = kind is SpssFile
 
     def fills(
         self, parts: Sequence[Part], stored: list[str], filler: BatchFiller
@@ -31,16 +36,17 @@ class SpssFile(Labelled):
         """A fill on a declared code would be read as a gap, so it moves to the nearest reading."""
         numbers = {column.name for column in filler.columns if column.role == "number"}
         for table, filled, start in super().fills(parts, stored, filler):
-            for i, (name, rows, fills) in enumerate(filled.changes):
+            for i, (name, rows, fills) in enumerate(
+                filled.changes if self._output_declares_codes else ()
+            ):
                 values = fills.to_pylist()
                 if not (codes := self.declared(name, values)):
                     continue
                 known = self.readings(name)
-                if name not in numbers or not known:
-                    code = min(codes.values())
+                if name not in numbers or name in self.censored or not known:
                     raise ValueError(
-                        f"{self.label} declares {code} missing in column {name!r}, where it would "
-                        f"be a fill; pass {as_typed('--na', f'{name}={code}')} when you fit"
+                        f"{self.label} declares {min(codes.values())} missing in column {name!r}, "
+                        "where it would be a fill; remove that declaration, or use CSV or Parquet"
                     )
                 nearest = {code: known[np.abs(np.subtract(known, code)).argmin()] for code in codes}
                 filled.changes[i] = name, rows, pa.array([nearest.get(v, v) for v in values])
