@@ -71,12 +71,15 @@ class Blend(Part):
         # With few cells in a column, its own errors are mostly chance.
         scarcity = 1 + FEWEST_CELLS / counts.sum(0).mean().clamp_min(1)
         prior = 2 * PRIOR_CELLS * holdout.copies * scarcity
-        typical = (_diagonal(own) + ROUNDING).log().mean(-1).exp()  # so that all count alike
-        shapes = counts * own / typical[..., None, None]
-        total = counts * _relative(own) + _pooled(shapes, counts, 1, prior)
+        # Columns are pooled by their mean error: by the best, one that an estimate gets exactly
+        # right would outweigh all the others.
+        shapes = counts * own / (_diagonal(own).mean(-1) + ROUNDING)[..., None, None]
+        relative = counts * _relative(own)
+        total = relative + _pooled(shapes, counts, 1, prior)
         if found.strata is not None:
             unfounded = _unfounded(estimators, own)[:, None]
-            total = total + _pooled(shapes, counts, 0, prior) + torch.diag_embed(unfounded * prior)
+            total = total + _pooled(relative, counts, 0, prior)
+            total = total + torch.diag_embed(unfounded * prior)
 
         resorts = [each.last_resort for each in estimators for _ in range(each.n_estimates)]
         worse = (_diagonal(_relative(own.sum(0))) - CLEARLY).clamp(0, BARRED)

@@ -16,9 +16,7 @@ from .._core.validation import Validation, first_guesses
 from .methods import Method
 
 EXACT = 0.15  # in deviations: the error under which other columns determine a column
-GOOD = 0.3  # likewise: the error that will do at the end of a long tail
 PILE = 2  # more values than this at an end of a column mark a natural limit
-LONG_TAIL = 10.0  # in mean absolute deviations
 
 
 def with_final_bounds(
@@ -70,19 +68,16 @@ def _widened(stage: Stage, validation: Validation, training: Training) -> Stage:
 
     In a spectrum, the brightest sample may lack a channel. Its value is then known almost
     exactly, and clipping it to the observed range would be by far the table's largest error.
-    The same goes for the end of a long tail, which is no natural limit.
     """
     holdout, z, known, encoding = validation.holdout, training.z, training.known, stage.encoding
-    (mean, variance), ends = training.moments, stage.marginals.ends
+    variance = training.moments.variance
     error = (holdout.squared_error(validation.found.values[:, 0]) / variance).sqrt()
     error = error.where(~error.isnan(), _median(error))  # a wide table hides nothing in some
-    if holdout.hidden.sum() < 100 or not (error < GOOD).any():
+    if holdout.hidden.sum() < 100 or not (error < EXACT).any():
         return stage
-    spread = ((z - mean).abs() * known).sum(0) / known.sum(0)
-    long_tails = (ends - mean).abs() > LONG_TAIL * spread
     observed = extremes(z.where(known, torch.nan))
     piled = torch.stack([((z == end) & known).sum(0) > holdout.copies * PILE for end in observed])
-    exact = (error < torch.where(long_tails, GOOD, EXACT)) & ~piled
+    exact = (error < EXACT) & ~piled
     if not exact.any():
         return stage
     free = stage.replace(
