@@ -113,9 +113,8 @@ def learnt(imputer):
         absent
         | named
         | {
-            "blend": np.roll(
-                state["blend.weights"][0], 3, 0
-            ),  # with the neighbours' estimates first
+            "blend": np.roll(state["blend.weights"][0], 3, 0),  # the neighbours' estimates first
+            "bounds": state["encoding.bounds"],
             "average": state["marginals.mean"],
             "mean": state.get("normal.mean", state["marginals.mean"]),
             "gain": state["calibration.gain"][0],

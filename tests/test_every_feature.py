@@ -182,7 +182,7 @@ def test_the_search_is_exact_among_ties_and_in_a_tight_cluster(device, backend):
     reference[::7], reference[1::7] = reference[::7].round(), 9 + reference[1::7] / 1000
     x = torch.from_numpy(with_gaps(reference[:2000].numpy()))
     options = {"method": "knn", "n_neighbors": 20, "standardize": False}
-    imputer = Imputer(**options, backend=backend, device=device).fit(reference)
+    imputer = Imputer(**options, backend=backend, device=device).fit(reference).eval()
     found = imputer.explain(x).neighbors[:100]
     for row, neighbors in zip(x, found, strict=False):
         if row.isnan().any():

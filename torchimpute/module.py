@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from . import _notices, _portable
 from ._core.batch import UNKNOWN_ROW, Batch
 from ._model import inspection, operator, saving
+from ._model.findings import Finding
 from ._model.fitted import Fitted, learn
 from ._options import Options, documents_options
 from ._runtime.devices import available
@@ -85,7 +86,9 @@ class Imputer(nn.Module):
         x may also be a DataLoader or any iterable of batches, or of (batch, labels) pairs. A
         seeded uniform sample of `max_reference` rows is then kept, 100,000 by default.
         """
-        fitted = _learn(x, observed, self._options, self._device)
+        table = reading.prepare(x, observed, self._options, "x")
+        fitted, noticed = learn(table, self._options, self._device)
+        _warn(fitted, noticed, table, table.x)
         self._adopt(fitted, fitted.model.device)
         return self
 
@@ -274,31 +277,23 @@ def impute(x: Any, reference: Any = None, *, observed: Any = None, **options: An
     if reference is None and is_stream(x):
         raise TypeError("x holds batches; call Imputer().fit(batches), and then fill each batch")
     if reference is None and 0 in getattr(x, "shape", ())[:-1]:  # nothing to learn from or to fill
-        table = reading.read_alone(x, observed, chosen)
-        return table.filled(table.x.clone(), chosen.add_indicator)
+        rows = reading.read_alone(x, observed, chosen)
+        return rows.filled(rows.x.clone(), chosen.add_indicator)
     home = available(chosen.device) or torch.device("cpu")
     if reference is None:
-        fitted = _learn(x, observed, chosen, home, lasting=False)
+        table = reading.prepare(x, observed, chosen, "x")
     else:
-        fitted = _learn(reference, None, chosen, home, lasting=False, to_fill=(x, observed))
-    table = fitted.read(x, observed)
-    return table.filled(fitted.complete(table.asked), chosen.add_indicator)
+        table = reading.prepare(reference, None, chosen, "reference")
+    fitted, noticed = learn(table, chosen, home, lasting=False)
+    rows = table.whole if reference is None else fitted.read(x, observed)
+    _warn(fitted, noticed, table, rows.x)
+    return rows.filled(fitted.complete(rows.asked), chosen.add_indicator)
 
 
-def _learn(
-    x: Any,
-    observed: Any,
-    options: Options,
-    home: torch.device,
-    lasting: bool = True,
-    to_fill: Any = None,
-) -> Fitted:
-    """Fit, and warn of what was noticed. `to_fill` is what `impute` fills, if that is not x."""
-    table = reading.prepare(x, observed, options, "x" if to_fill is None else "reference")
-    fitted, noticed = learn(table, options, home, lasting)
+def _warn(
+    fitted: Fitted, noticed: Iterable[Finding], table: reading.Prepared, rows: Tensor
+) -> None:
+    """Warn of what the fit noticed, and of empty ones among the `rows` that are to be filled."""
     if fitted.model.clock is None and fitted.model.side is None:
-        to_fill = to_fill or (None if lasting or table.numbers is None else (x, observed))
-        rows = table.x if to_fill is None else fitted.read(*to_fill).x
         noticed = itertools.chain(noticed, inspection.empty_rows(rows))
     _notices.warn(noticed, table.names, passed(table.columns or ()))
-    return fitted

@@ -42,7 +42,7 @@ def test_answers_are_drawn_in_their_true_shares(route, dtype):
     draws, gaps = drawn(x, 20, **route), x.isna().to_numpy()
     values = draws.to_numpy(float)[np.tile(gaps, (20, 1))]
     assert set(values) == {1, 2, 3, 4, 5, 6}
-    shares = [np.bincount(v.astype(int)) / len(v) for v in (values, truth.to_numpy()[gaps])]
+    shares = [np.bincount(v.astype(int)) / len(v) for v in (values, truth.to_numpy().ravel())]
     np.testing.assert_allclose(*shares, atol=0.025)
     np.testing.assert_allclose(draws.astype(float).corr(), truth.corr(), atol=0.05)
 
@@ -80,9 +80,9 @@ def test_a_rare_answer_is_drawn_as_often_as_its_fills_say(options, odds, slope):
 @pytest.mark.parametrize("shares", [[1 / 8] * 8, [0.4, 0.3, 0.15, 0.1, 0.03, 0.02]])
 def test_dummies_are_drawn_one_to_a_row_in_their_shares(dtype, shares):
     rng = np.random.default_rng(0)
-    dummies = pd.DataFrame(rng.multinomial(1, shares, 2000) * 1.0).add_prefix("d")
-    x = holed(dummies, list(dummies)).astype(dtype).assign(a=rng.normal(size=2000))
-    draws = drawn(x, 60)[list(dummies)].to_numpy(float)[np.tile(x.d0.isna(), 60)]
+    dummies = pd.DataFrame(rng.multinomial(1, shares, 8000) * 1.0).add_prefix("d")
+    x = holed(dummies, list(dummies)).astype(dtype).assign(a=rng.normal(size=8000))
+    draws = drawn(x, 20)[list(dummies)].to_numpy(float)[np.tile(x.d0.isna(), 20)]
     assert np.isin(draws, [0, 1]).all() and (draws.sum(1) == 1).all()
     np.testing.assert_allclose(draws.mean(0), x[list(dummies)].astype(float).mean(), rtol=0.25)
 

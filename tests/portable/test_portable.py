@@ -146,7 +146,7 @@ def test_a_frame_with_many_levels_an_order_and_snap():
         codes = pd.Index(column.categories).get_indexer(x[:, j].numpy())
         x[:, j] = torch.from_numpy(codes).double().where(x[:, j].isfinite(), NAN)
     module = imputer.portable()
-    assert_same(module(x[700:]), imputer(x[700:]))
+    assert_same(module(x[700:]), imputer.eval()(x[700:]))
     assert module(torch.tensor([0.5, 1, NAN]))[2].isnan(), "a code that is not whole"
 
 

@@ -71,10 +71,8 @@ class Reference(Part):
 
     def search(self, backend: Backend, spare: bool = False) -> Callable[..., Tensor]:
         """For at least a row's neighbours and the edge, and one more if a `spare` is asked for."""
-        kind, count = (
-            backend.kernel("search", Search),
-            min(self.k + self.edge + spare, len(self.donors)),
-        )
+        kind = backend.kernel("search", Search)
+        count = min(self.k + self.edge + spare, len(self.donors))
         prepared = self._searches.get(kind)
         if prepared is None or prepared[0] < count:
             with torch.inference_mode(False), torch.no_grad():  # it outlives the call

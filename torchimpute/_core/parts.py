@@ -120,8 +120,8 @@ def check(part: Part, sizes: Mapping[str, int] | None = None) -> None:
                 raise ValueError(f"{name} is a tensor, and has no Form")
             elif isinstance(item, Part):
                 inner.append(item)
-    for name, value, size in indices:
-        if ((value < 0) | (value >= known[size])).any():
+    for name, value, below in indices:
+        if ((value < 0) | (value >= known[below])).any():
             raise ValueError(f"{name} holds an index out of range")
     for item in inner:
         check(item, known)

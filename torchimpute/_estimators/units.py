@@ -168,10 +168,8 @@ def _fit(readings: Tensor, precision: Tensor, variance: Tensor) -> Tensor:
     """The inverse covariance behind such readings, by EM from a diagonal of this variance."""
     counts = (precision > 0).sum(0).double()
     ridge = variance * (1 + len(variance) / 2) / (counts + 1) * counts / len(readings)
-    em, sites = (
-        EM(readings, torch.zeros_like(readings, dtype=torch.bool)),
-        _sites(readings, precision),
-    )
+    em = EM(readings, torch.zeros_like(readings, dtype=torch.bool))
+    sites = _sites(readings, precision)
     model = Normal(0 * variance, torch.diag(1 / variance))
     for _ in range(PASSES):
         model, _filled = em.step(model, lambda own: own + (ridge + LEAST_VARIANCE).diag(), sites)

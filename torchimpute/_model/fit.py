@@ -83,9 +83,8 @@ def fit_stage(method: Method, training: Training) -> inspection.Fit:
 
 def _blended(stage: Stage, training: Training) -> tuple[Stage, Validation | None]:
     """The stage with the blend and the calibration that its hidden cells call for."""
-    calibrated = (
-        training.lasting or stage.encoding.log is not None
-    )  # a log's mean needs its variance
+    # The mean of a log needs its variance.
+    calibrated = training.lasting or stage.encoding.log is not None
     if sum(each.n_estimates for each in stage.estimators) == 1 and not calibrated:
         return stage.replace(blend=Blend(torch.ones_like(stage.encoding.scale)[None, None])), None
     holdout = training.holdout if stage.contextual else training.sample  # a gap needs its run

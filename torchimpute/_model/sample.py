@@ -84,10 +84,8 @@ def _draw(stage: Stage, real: Tensor | None, chunk: Chunk) -> tuple[Tensor]:
         candidates = _level_candidates(index, scores, stage, chunk, answer)
         places = noise.levels(scores, candidates, answer.z * encoding.scale)
         values[..., scores.column] = scores.table[places, 0].to(values.dtype)
-    values, seeds = (
-        values.transpose(0, 1).where(x.isnan(), x),
-        streams.seeds(chunk.batch, streams.REPAIRS),
-    )
+    values = values.transpose(0, 1).where(x.isnan(), x)
+    seeds = streams.seeds(chunk.batch, streams.REPAIRS)
     return (rules.apply(chunk.batch, encoding, values, seeds.T),)
 
 
@@ -98,10 +96,8 @@ def _normal(answer: Answer, noise: Noise, encoding: Encoding, support: Support |
     """
     assert answer.variance is not None and support is not None
     z, variance = answer.z[:, None], answer.variance.nan_to_num(posinf=0.0)[:, None]
-    step, bounds, ends = (
-        variance.sqrt() * noise.scores,
-        *map(encoding.place, (encoding.bounds, support.ends)),
-    )
+    step = variance.sqrt() * noise.scores
+    bounds, ends = encoding.place(encoding.bounds), encoding.place(support.ends)
     side = bounds[0].isfinite().double() - bounds[1].isfinite().double()
     bound, end = (pair[0].where(side > 0, pair[1]) for pair in (bounds, ends))
     margin, height = (side * (end - bound)).clamp_min(0), side * (z - bound)
@@ -156,9 +152,8 @@ def _random_donors(row: Tensor, feature: Tensor, count: int, stage: Stage, chunk
     size, column = support.quantiles.shape[1], stage.encoding.source[feature, None]
     offset = to_uniform(mix(seeds[row], streams.DONORS, feature))[:, None]
     spaced = (torch.arange(count, device=row.device) + offset) / count
-    places = torch.cat([(spaced * size).long(), 0 * column, 0 * column + size], 1).clamp_max(
-        size - 1
-    )
+    places = torch.cat([(spaced * size).long(), 0 * column, 0 * column + size], 1)
+    places = places.clamp_max(size - 1)
     ends = (END_SHARE * support.few[column].double()).expand(-1, 2)
     shares = torch.cat([torch.full_like(spaced, 1 / count), ends], 1)
     return Donors(
@@ -170,15 +165,12 @@ def _level_candidates(
     index: int, scores: Scores, stage: Stage, chunk: Chunk, answer: Answer
 ) -> Candidates:
     """The neighbours' levels in a column of many, or else levels from all through the column."""
-    by_neighbors, row = (
-        answer.estimates.by_neighbors,
-        torch.arange(len(chunk.z), device=chunk.z.device),
-    )
+    by_neighbors = answer.estimates.by_neighbors
+    row = torch.arange(len(chunk.z), device=chunk.z.device)
     near = by_neighbors.levels[index] if by_neighbors else None
     count = RANDOM_DONORS if near is None else near.places.shape[1]
-    values = _random_donors(row, torch.full_like(row, scores.first), count, stage, chunk).values[
-        :, :count
-    ]
+    donors = _random_donors(row, torch.full_like(row, scores.first), count, stage, chunk)
+    values = donors.values[:, :count]
     places = scores.find(values.flatten())[0].view(values.shape)
     anyone = Candidates(places, torch.full_like(values, 1 / count), 0 * places[:, :1] + count)
     if near is None:

@@ -28,12 +28,11 @@ def portable(fitted: Fitted) -> fx.GraphModule:
     refuse_the_unknown(fitted)
     model, width = fitted.model.to(torch.device("cpu")), fitted.width
     (stage,) = model.stages
-    runner, n_gaps = (
-        Runner(stage, fitted.options, KERNELS),
-        EveryFeature(len(model.encoding.source)),
-    )
+    runner = Runner(stage, fitted.options, KERNELS)
+    n_gaps = EveryFeature(len(model.encoding.source))
     for estimator in stage.estimators:
         estimator.warm_up(KERNELS)
+    _ = stage.rules.allows_anything  # cached now, since a trace cannot branch on a tensor
 
     def fill(row: Tensor) -> Tensor:
         chunk = runner.encode(Batch(row[None]), n_gaps, 0, stage.needs_details)

@@ -135,10 +135,8 @@ def _survey(
             categories = found.categories(slice(None) if kept is None else kept.numpy())
             column = column._replace(categories=categories)
             if not categories:
-                column, found = (
-                    Column(column.name, "passed", (), f"{NO_VALUES} in the sample"),
-                    None,
-                )
+                column = Column(column.name, "passed", (), f"{NO_VALUES} in the sample")
+                found = None
         columns.append(column)
         held += [found] if found else []
     if not held:

@@ -17,13 +17,13 @@ class Candidates(NamedTuple):
 
     places: Tensor  # (rows, candidates) in the table of the `Scores`
     shares: Tensor  # (rows, candidates) their weights before the estimate is known
-    count: Tensor  # (rows, 1) of the rows that they come from; few cannot make a level certain
+    n_rows: Tensor  # (rows, 1) how many they come from; few cannot make a level certain
 
     def with_nearest(self, scores: Scores, raw: Tensor) -> "Candidates":
         """And the level nearest to the estimate, which may know more than the neighbours do."""
         nearest = scores.find(scores.nearest(raw))[0][:, None]
         shares = torch.nn.functional.pad(self.shares, (0, 1), value=ADDED_SHARE)
-        return Candidates(torch.cat([self.places, nearest], 1), shares, self.count)
+        return Candidates(torch.cat([self.places, nearest], 1), shares, self.n_rows)
 
     def places_or_commonest(self, scores: Scores) -> Tensor:
         """A row whose candidates have no share at all gets the commonest level."""
@@ -53,5 +53,5 @@ class Candidates(NamedTuple):
         same = (places[:, :, None] == places[:, None]).double()
         totals = (same @ self.probabilities(scores, raw)[..., None])[..., 0]
         best = totals.float().argmax(1, keepdim=True)  # rounding makes even odds a tie
-        chance = 0.5 + (totals.gather(1, best).clamp(0, 1) - 0.5) * (1 - 1 / (1 + self.count))
+        chance = 0.5 + (totals.gather(1, best).clamp(0, 1) - 0.5) * (1 - 1 / (1 + self.n_rows))
         return places.gather(1, best)[:, 0], chance

@@ -74,10 +74,8 @@ class Links(Part):
         classes = support.classes(x, self.columns)
         fixed = classes.masked_fill(free[:, self.columns], -1)
         for place, column in enumerate(self.columns.tolist()):
-            links, rows = (
-                (self.ends[:, 1] == place).nonzero()[:, 0],
-                free[:, column].nonzero()[:, 0],
-            )
+            links = (self.ends[:, 1] == place).nonzero()[:, 0]
+            rows = free[:, column].nonzero()[:, 0]
             given = fixed[rows][:, self.ends[links, 0]]
             broken = self._ruled_out(links, given, classes[rows, place, None])
             settled = (self.decisive[links, 0, given] & (given >= 0)).any(1)

@@ -78,7 +78,7 @@ class Rules(Part):
         Those come with `seeds`, (draws, rows), for the choices that the rules leave.
         """
         x = batch.x
-        if self.support and (self.snap or seeds is not None) and not self._allows_anything:
+        if self.support and (self.snap or seeds is not None) and not self.allows_anything:
             given, flat = (each.flatten(0, -2) for each in (x.expand_as(filled), filled))
             own = None if seeds is None else seeds.flatten()
             filled = self._conform(given, flat, encoding, self.support, own).view(filled.shape)
@@ -93,7 +93,7 @@ class Rules(Part):
         return filled
 
     @cached_property
-    def _allows_anything(self) -> bool:
+    def allows_anything(self) -> bool:
         listed = self.support is not None and (self.support.closed | self.support.whole).any()
         return not (self.links or self.totals or listed)
 

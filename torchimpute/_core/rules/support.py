@@ -77,10 +77,8 @@ class Support(Part):
         else:
             at = (torch.searchsorted(atoms, cells, right=True) - 1).clamp_min(0)
             under, over = atoms.gather(1, at), atoms.gather(1, (at + 1) % self.n_classes)
-            at, whole = (
-                at + (cells - under > uniform * (over - under)),
-                (x - uniform[:, None]).ceil(),
-            )
+            at = at + (cells - under > uniform * (over - under))
+            whole = (x - uniform[:, None]).ceil()
         listed = self.closed[columns] & (self.heaped[columns] | ((x >= low) & (x <= high)))
         other = whole.where(self.whole[columns], x) + 0.0
         return atoms.gather(1, at).T.where(listed & ~x.isnan(), other)

@@ -34,10 +34,8 @@ def for_censored(training: Training) -> Training:
         high = high.where(side >= 0, highest)
         if cells is not None:
             low, high = low.where(side >= 0, lowest), high.where(side <= 0, highest)
-    low, high = (
-        low.fmax(limit.where(side < 0, torch.nan)),
-        high.fmin(limit.where(side > 0, torch.nan)),
-    )
+    low = low.fmax(limit.where(side < 0, torch.nan))
+    high = high.fmin(limit.where(side > 0, torch.nan))
     low, high = low.minimum(high).where(side > 0, low), high.maximum(low).where(side < 0, high)
     bounds = torch.stack([low, high]).where(side != 0, unbounded(x))
     return training.replace(encoding=encoding.replace(scale=scale, bounds=bounds))

@@ -111,12 +111,10 @@ class Censored(Estimator):
 
     def _propagate(self, chunk: Chunk) -> tuple[Detection, Moments, Sites]:
         """The detection with the cells' own limits, every cell's cavity, and the sites."""
-        z, observed, n_gaps, cells = (
-            chunk.z,
-            chunk.observed,
-            self._n_gaps(chunk),
-            chunk.batch.limits,
-        )
+        z = chunk.z
+        observed = chunk.observed
+        n_gaps = self._n_gaps(chunk)
+        cells = chunk.batch.limits
         detection = self.detection.for_cells(None if cells is None else chunk.encoding.place(cells))
         sites = Sites(torch.zeros_like(z), torch.zeros_like(z))
         for _ in range(self.sweeps):

@@ -96,14 +96,18 @@ def _with_complete_rows(reference: Reference, training: Training, stage: Stage) 
         kind = next(kind for kind in GUESSERS if kind.applies(training))
         runner = _runner(stage.adding(kind.fit(training, stage).refit(training, stage)), training)
         reference = reference.replace(donors=first_guesses(runner, training.x, training.z))
-    elif not chosen.all():
-        reference = reference.replace(donors=training.z[chosen], rows=reference.rows[chosen])
-    if not training.lasting:  # then no holdout is made
-        return reference
-    if len(reference.donors) == len(chosen):
-        return reference.replace(known=training.shown)
-    others = reference.hash(training.x[~chosen])
-    return reference.replace(known=training.shown[chosen], other_rows=others)
+        chosen = torch.ones_like(chosen)
+    validated = training.lasting or training.batch.keys is not None  # or else no cell is hidden
+    known = training.shown if validated else training.known
+    if chosen.all():
+        return reference.replace(known=known)
+    others = reference.hash(training.x[~chosen]) if training.lasting else None
+    return reference.replace(
+        donors=training.z[chosen],
+        rows=reference.rows[chosen],
+        known=known[chosen],
+        other_rows=others,
+    )
 
 
 def _refresh_roughly(estimator: Kind, batch: Batch, training: Training, stage: Stage) -> Kind:
@@ -141,9 +145,8 @@ def _with_relevance(estimator: Kind, batch: Batch, training: Training, stage: St
     assert isinstance(local, LocalRidge)
 
     def work(chunk: Chunk) -> tuple[Tensor, Tensor]:
-        return run(local, estimator.search(chunk)), (
-            ~chunk.observed
-        ).double().T @ chunk.observed.double()
+        observed = chunk.observed.double()
+        return run(local, estimator.search(chunk)), (1 - observed).T @ observed
 
     slopes = pairs = training.z.new_zeros(training.z.shape[1], training.z.shape[1])
     for _, (summed, counted) in _runner(stage.adding(estimator), training).over(work, batch):

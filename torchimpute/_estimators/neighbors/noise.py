@@ -152,10 +152,8 @@ class ResidualNoise(Noise):
         return kept + rest * noise.normalized(wanted - offered, encoding)
 
     def donors(self, row: Tensor, feature: Tensor) -> Donors:
-        reference, found = (
-            self.scatter.query.reference,
-            self.scatter.query.neighbors[row].clamp_min(0),
-        )
+        reference = self.scatter.query.reference
+        found = self.scatter.query.neighbors[row].clamp_min(0)
         values = reference.values[found, self.chunk.encoding.source[feature, None]]
         shares = self.scatter.trust[row, :, self._slots(row, feature)] * ~values.isnan()
         return Donors(values, reference.donors[found, feature[:, None]], shares)

@@ -15,9 +15,8 @@ def without_own_row(found: Tensor, chunk: Chunk, reference: Reference) -> Tensor
     assert chunk.batch.own is not None
     own = chunk.batch.own[:, None]
     itself = reference.rows[found] == own
-    itself[:, :NEAREST] |= _unmasked_copy(found[:, :NEAREST], chunk, reference) & (
-        own == UNKNOWN_ROW
-    )
+    copy = _unmasked_copy(found[:, :NEAREST], chunk, reference)
+    itself[:, :NEAREST] |= copy & (own == UNKNOWN_ROW)
     itself &= found >= 0
     return found.masked_fill(itself, -1).gather(1, itself.byte().argsort(dim=1, stable=True))
 
@@ -31,5 +30,5 @@ def _unmasked_copy(found: Tensor, chunk: Chunk, reference: Reference) -> Tensor:
     x = chunk.batch.x.detach()
     x = reference.as_given(x.where(chunk.encoding.inliers(x), torch.nan))
     same = ((reference.values[found].to(x.dtype) == x[:, None]) | x.isnan()[:, None]).all(2)
-    masked = ~reference.holds(x) & (same.sum(1) < NEAREST)
+    masked = ~reference.holds(x) & ~same.all(1)
     return same & (same.cumsum(1) == 1) & masked[:, None]

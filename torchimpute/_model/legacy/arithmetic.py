@@ -38,10 +38,8 @@ class TwoBlends(Stage):
         values = torch.cat([first.z[:, None], *(each.estimates for each in others)], 1)
         strata = 2 * remoteness + chunk.evidence.any(1, keepdim=True)
         unfounded = first.estimates.unfounded & (remoteness == NO_VALUE)
-        found, blend = (
-            Estimates(values, [Prediction(values)], unfounded, strata),
-            Blend(self.weights),
-        )
+        found = Estimates(values, [Prediction(values)], unfounded, strata)
+        blend = Blend(self.weights)
         z, weights = blend.mean(found), blend.weights_at(found)
         variance = others[0].variance.lerp(first.variance.clamp_max(1e6), weights[:, 0])
         variance = by_stratum(self.gain, strata) * (variance + blend.raw_variance(found, z) + 1e-12)
