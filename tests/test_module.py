@@ -78,7 +78,8 @@ def test_autocast_changes_nothing(route, autocast, dtype):
         imputer = Imputer(add_indicator=True, categorical=[3], **route).fit(x)
         leaf = x.clone().requires_grad_()
         imputer(leaf).sum().backward()
-        return imputer(x), imputer.explain(x).std, imputer.sample(x, 2), leaf.grad
+        draws = imputer.sample(x, 2, generator=torch.Generator().manual_seed(0))
+        return imputer(x), imputer.explain(x).std, draws, leaf.grad
 
     with torch.autocast(route["device"], autocast):
         inside = run()
@@ -144,15 +145,17 @@ def test_a_device_that_cannot_compute_does_not_take_the_reference(imputer):
     assert imputer.to("meta").to_empty(device="cpu").share_memory()(x).equal(expected)
 
 
-def test_draws_follow_the_generator_and_never_the_global_state(imputer):
+def test_draws_with_a_generator_follow_it_and_never_the_global_state(imputer):
+    def draws(seed, *given):
+        generator = torch.Generator().manual_seed(seed)
+        return imputer.sample(given[0], 2, *given[1:], generator=generator)
+
     x, state = gappy(seed=1), torch.get_rng_state()
-    draws = imputer.sample(x, 2)
+    first = draws(0, x)
     assert torch.get_rng_state().equal(state)
     torch.rand(1)
-    assert imputer.sample(x, 2).equal(draws)
-    generator = torch.Generator().manual_seed(5)
-    assert not imputer.sample(x, 2, generator=generator).equal(draws)
-    assert imputer.sample(x.nan_to_num(), 2, ~x.isnan()).equal(draws)
+    assert draws(0, x).equal(first) and not draws(5, x).equal(first)
+    assert draws(0, x.nan_to_num(), ~x.isnan()).equal(first)
 
 
 @pytest.mark.parametrize("call", [impute, Imputer().fit, LLSImputer().fit_transform])
