@@ -13,7 +13,6 @@ from .parts import Form, Part
 from .training import Training
 
 FAMILIAR = 0.95  # the share of the holdout's distances and variances that count as tested
-FAR_TOO_LARGE = 0.25  # the gain under which raw variances are
 APART = 10  # times the typical variance, from which a cell is of a harder kind
 FEW, ENOUGH = 8, 20  # values in a column: up to FEW, nothing is known of it but their scatter
 
@@ -57,10 +56,6 @@ class Calibration(Part):
         raw, squares = raw.where(judged, torch.nan), (mean - holdout.truth).square()
         typical = quantiles(raw.maximum(squares / 4), 0.5)[0].nan_to_num()
         floor = 0.05 * typical + 1e-12 * whole  # neighbours that are all copies have no scatter
-        # Raw variances that are far too large follow something other than the errors, such as the
-        # holdout's further gaps. Then their typical size counts for more than a cell's own.
-        needed = _log_gain((squares / (raw + floor + TINY)).view(-1, 1)).exp()
-        floor = floor + 3 * typical * (1 - needed / FAR_TOO_LARGE).clamp_min(0)
 
         ratios, counts = squares / (raw + floor + TINY), judged.sum(0).double() / holdout.copies
         pooled = _log_gain(ratios.view(-1, 1)) * counts.sum() / (counts.sum() + 5)
