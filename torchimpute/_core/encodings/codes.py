@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..columnwise import extremes, positions
+from ..constants import SEARCHED_ROWS
 
-SEARCHED_ROWS = 8192
 MOST_CODES = 3  # at one end of a column, as in 97, 98 and 99
 CODE = re.compile(r"-?(9+[5-9]?|77+|88+)(\.9+)?|-[1-9]0*")
 NEAR, FAR = 0.5, 3.0  # the gap that sets a value apart, in ranges of the rest: if a CODE, if not

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..constants import TINY, WIDEST_COVARIANCE
+from ..constants import SEARCHED_ROWS, TINY, WIDEST_COVARIANCE
 from ..linalg.cholesky import inverse
 from ..parts import Form, Part
 from ..seeded import mix, to_uniform
 from .support import Support
 
-MOST_PARTS, SEARCHED_ROWS = 30, 2**13  # that are searched; all rows check a find
+MOST_PARTS = 30  # columns that are searched at once
 SPARE_ROWS = 8  # beyond the number of parts, for an exact fit to be no accident
 FEW_PARTS = 3  # more than these must have whole weights, as those of spectra do not
 TOLERANCE = 1e-6  # of the terms' sizes, which allows for float32
