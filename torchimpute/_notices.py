@@ -1,6 +1,5 @@
 """What was noticed in a table, in words."""
 
-import inspect
 import shlex
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from ._model import findings
 from ._model.findings import Finding
 from ._options import several
+from ._tables.caller import warn_caller
 from ._tables.columns import GROUP, TIME, Label, by_reason, counted, listing
 
 
@@ -103,14 +103,10 @@ def warn(noticed: Iterable[Finding], names: Sequence[Label], passed: Mapping[Lab
     if passed := {name: why for name, why in passed.items() if why not in (TIME, GROUP)}:
         reasons = ", ".join(by_reason(passed))
         notices.insert(0, f"Passed through, neither used nor filled: {reasons}.")
-    libraries = ("torchimpute", "torch", "sklearn", "joblib")
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in libraries:
-        frame, level = frame.f_back, level + 1
     if notices:
         warning = TableWarning(" ".join(notices))
         warning.noticed = noticed
-        warnings.warn(warning, stacklevel=level)
+        warn_caller(warning)
 
 
 def _ignored() -> bool:

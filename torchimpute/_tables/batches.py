@@ -3,7 +3,6 @@
 import math
 import re
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from . import frames
 from .arrays import read_array
+from .caller import warn_caller
 
 LABEL = re.compile(r"(?i)(\['|\.)(labels?|targets?)\b")  # in a name such as batch['label']
 
@@ -42,8 +42,7 @@ def tables_in(stream: Any) -> Iterator[Any]:
         is_pair = len(entries) == 2 and names == ["batch[0]"]  # (x, y)
         if guess is None and len(entries) > 1 and not is_pair:
             guess = names, columns
-            message = _describe_choice(entries, names, columns)
-            warnings.warn(message, stacklevel=6)  # at the caller of `fit`
+            warn_caller(_describe_choice(entries, names, columns))
         if absent := [name for name in names if name not in entries]:
             raise ValueError(f"a batch lacks {absent[0]}; give every batch the same entries")
         yield _side_by_side(entries, names) if columns else entries[names[0]]

@@ -1,7 +1,6 @@
 """From a pandas, Polars or Arrow frame to a table of floats, and back. Narwhals does the rest."""
 
 import sys
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core.batch import Batch, Keys
+from .caller import warn_caller
 from .columns import Column, Label, by_reason, label, listing
 from .contents import Contents
 from .series import fill_series, like, narwhals
@@ -108,7 +108,7 @@ def _warn_of_wider_types(before: list[Any], after: list[Any]) -> None:
         if one.name in old and one.dtype.is_numeric() and one.dtype != old[one.name]
     }
     if wider:
-        warnings.warn(f"Widened to hold the fills: {', '.join(by_reason(wider))}.", stacklevel=2)
+        warn_caller(f"Widened to hold the fills: {', '.join(by_reason(wider))}.")
 
 
 def indicator_name(name: Label) -> str:
