@@ -115,7 +115,8 @@ class Runner(NamedTuple):
 
     def plan(self, x: Tensor, kept: Tensor | None = None) -> Plan:
         """Count the gaps where x is, a block at a time, so that no row travels for that."""
-        encoding, rules = self.stage.near(x).encoding, self.stage.near(x).rules
+        stage = self.stage.near(x)
+        encoding, rules = stage.encoding, stage.rules
 
         def count(x: Tensor) -> Tensor:
             gaps = (~encoding.observed(x)).sum(1, dtype=torch.int32).clamp_min(1)

@@ -30,6 +30,8 @@ def find_codes(x: Tensor, categorical: Sequence[int]) -> dict[int, list[float]]:
         for j, values in zip(columns, ordered, strict=True)
     }
     cells = {(j, v): (x[:, j] - v).abs() <= 1e-6 * abs(v) for j in found for v in found[j]}
+    if not cells:
+        return {}
     evidence = x.clone()
     for (column, _), group in cells.items():
         evidence[group, column] = torch.nan
