@@ -51,6 +51,11 @@ class Options:
     n_neighbors: int | None = _option(
         None, "How many neighbours, capped at the donors there are. None leaves it to the method."
     )
+    keep_rows: bool | str = _option(
+        "auto",
+        "True: neighbours among the reference rows always take part. False: the model holds no "
+        'row. "auto": it keeps as many as lower the error on hidden cells, which may be none.',
+    )
     alpha: str | float | Sequence[float] = _option(
         "gcv", 'The Tikhonov penalty λ: "gcv", a fixed value, or a sequence for GCV to choose from.'
     )
@@ -149,6 +154,7 @@ class Options:
             and all(_is_order(*pair) for pair in listed(self.ordinal)),
             "use a list of column positions or names, or a mapping from them to lists of levels",
         )
+        self._check_keep_rows()
         self._check_context()
         self._demand(
             "censored",
@@ -175,6 +181,16 @@ class Options:
     @property
     def in_context(self) -> bool:
         return self.time is not None or self.group is not None
+
+    def _check_keep_rows(self) -> None:
+        valid = isinstance(self.keep_rows, bool) or self.keep_rows == "auto"
+        self._demand("keep_rows", valid, 'use True, False or "auto"')
+        for name, usual in (("method", "auto"), ("n_neighbors", None)):
+            if self.keep_rows is False and (value := getattr(self, name)) != usual:
+                raise ValueError(
+                    f"{name}={value!r} fills from neighbouring rows, and with keep_rows=False the "
+                    "model holds none; leave one of them out"
+                )
 
     def _check_context(self) -> None:
         for name, unset in (("time", False), ("time", ()), ("group", ())):

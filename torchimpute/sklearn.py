@@ -40,6 +40,7 @@ class LLSImputer(TransformerMixin, BaseEstimator):
     copy: bool = True
     method: str = Options.method
     n_neighbors: int | None = Options.n_neighbors
+    keep_rows: bool | str = Options.keep_rows
     alpha: Any = Options.alpha
     weights: str = Options.weights
     standardize: bool = Options.standardize

@@ -31,6 +31,8 @@ CENSORED = Method([Censored], [for_censored], blended=False)
 def methods(options: Options, limits: Limits | None) -> list[Method]:
     """For each stage. The censored columns go first, and the next stage fills any others."""
     usual = DEFAULT if options.method == "auto" else PUBLISHED
+    if options.keep_rows is False:
+        usual = usual._replace(estimators=[e for e in usual.estimators if e is not Neighbors])
     if limits is None:
         return [usual]
     return [CENSORED] if limits.side.all() else [CENSORED, usual]

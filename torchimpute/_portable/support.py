@@ -12,7 +12,7 @@ from .._options import RUNTIME, Options
 
 OPTIONS = {
     *RUNTIME, "method", "n_neighbors", "alpha", "weights", "standardize", "bounds", "categorical",
-    "missing_values", "add_indicator", "max_reference", "ordinal", "snap",
+    "missing_values", "add_indicator", "max_reference", "ordinal", "snap", "keep_rows",
 }  # fmt: skip
 PARTS = {
     "model", "summary", "stage", "encoding", "log", "ordinals", "scores", "marginals", "blend",

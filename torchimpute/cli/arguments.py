@@ -17,6 +17,7 @@ from .._options import CHOICES, HELP, Options
 from .._tables.streams import DEFAULT_CAP
 
 IN_A_SHELL = {  # what differs from the library
+    "keep_rows": 'With neither flag it is "auto".',
     "alpha": "Write a sequence as 0.1,1,10.",
     "bounds": "Write 0,100 or 0,none or [0,0],[1,9].",
     "device": "auto (the default: a GPU, where one is faster), cpu, cuda or cuda:N.",
@@ -245,6 +246,7 @@ def _encoding(text: str) -> str:
 
 COLUMNS: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "COLUMNS"}
 SPECIAL: dict[str, dict[str, Any]] = {
+    "keep_rows": {"action": BooleanOptionalAction},
     "categorical": COLUMNS,
     "ordinal": {"type": _levels, "action": "extend", "metavar": "COLUMNS[=LEVELS]"},
     "memory_limit": {"type": partial(_size, kilo=1024), "metavar": "SIZE"},
