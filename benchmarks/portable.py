@@ -61,7 +61,7 @@ def compare(truth: np.ndarray, categorical: list[int], onnx: bool) -> list[str]:
     held = min(BATCH, len(truth) // 3)
     gappy, scale = torch.from_numpy(with_gaps(truth)), np.nanstd(truth, 0) + 1e-12
     imputer, x = Imputer(categorical=categorical).fit(gappy[held:]), gappy[:held]
-    fills: list[Fill] = [imputer, imputer.portable()]
+    fills: list[Fill] = [imputer, imputer.portable(keep_rows=True)]
     if onnx:
         fills.append(in_onnx_runtime(fills[1], x[:2]))
 
@@ -84,7 +84,7 @@ def compare(truth: np.ndarray, categorical: list[int], onnx: bool) -> list[str]:
 def memory(donors: int, onnx: bool) -> str:
     """What a batch adds to the process's peak. It reads /proc, and so needs Linux."""
     gappy = torch.from_numpy(with_gaps(surface(donors + BATCH, 16, 4)))
-    module = Imputer().fit(gappy[BATCH:]).portable()
+    module = Imputer().fit(gappy[BATCH:]).portable(keep_rows=True)
     size = sum(buffer.nbytes for buffer in module.buffers())
     fill = in_onnx_runtime(module, gappy[:2]) if onnx else module
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here

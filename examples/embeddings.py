@@ -39,14 +39,15 @@ class Classifier(nn.Module):
         return self.head(torch.cat([numbers, *vectors, missing.float()], 1))
 
 
-model = Classifier(Imputer(draw=True).fit(train))  # each step sees other plausible values
+# With draw=True, each step sees other plausible values.
+model = Classifier(Imputer(draw=True, keep_rows=False).fit(train))
 optimizer = torch.optim.AdamW(model.parameters(), 0.01)
 for _ in range(60):
     optimizer.zero_grad()
     nn.functional.cross_entropy(model(train), labels[~held_out]).backward()
     optimizer.step()
 
-torch.save(model.state_dict(), "classifier.pt")  # it holds the training rows too
+torch.save(model.state_dict(), "classifier.pt")
 model.load_state_dict(torch.load("classifier.pt", weights_only=True))
 predicted = model.eval()(test).argmax(1)
 print(f"Test accuracy {(predicted == labels[held_out]).float().mean():.2f}")

@@ -151,15 +151,16 @@ class Imputer(nn.Module):
         table, asked = self._read(x, observed, rows)
         return table.draws(fitted_of(self).draw(asked, int(n), generator))
 
-    def portable(self) -> nn.Module:
+    def portable(self, *, keep_rows: bool = False) -> nn.Module:
         """This imputer's fills as a plain module of standard operators, for tensors.
 
-        It runs without torchimpute, and exports to ONNX. It contains the reference rows.
+        It runs without torchimpute, and exports to ONNX. It is made to be handed on, so a model
+        that holds rows of its table is refused unless `keep_rows` allows them into the module.
         """
-        return _portable.portable(fitted_of(self))
+        return _portable.portable(fitted_of(self), keep_rows)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted imputer to a file, atomically. The file contains the reference rows."""
+        """Write the fitted imputer to a file, atomically, with any rows that it holds."""
         saving.save(fitted_of(self), path)
 
     @classmethod

@@ -136,7 +136,7 @@ def test_a_model_can_do_without_the_neighbors(monkeypatch):
     )
     draws = imputer.sample(x, 2, generator=torch.Generator().manual_seed(0))
     assert all(torch.isin(draws[..., j], truth[:, j]).all() for j in (0, 1))
-    torch.testing.assert_close(imputer.portable()(x[:50]), found.values[:50])
+    torch.testing.assert_close(imputer.portable(keep_rows=True)(x[:50]), found.values[:50])
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

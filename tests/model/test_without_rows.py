@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import torchimpute
 from torchimpute import cli
@@ -44,3 +45,21 @@ def test_every_front_takes_the_option(tmp_path):
         np.testing.assert_allclose(imputer(x), filled)
         assert (imputer.explain(x).neighbors == -1).all()
     assert fitted_of(torchimpute.Imputer(keep_rows=True).fit(x)).model.reference is not None
+
+
+def test_what_asks_about_rows_has_nothing_to_do():
+    _, x = table()
+    imputer = torchimpute.Imputer(keep_rows=False).fit(x)
+    found = imputer.explain(x, rows=np.arange(len(x)))
+    assert np.isnan(found.alpha).all() and (found.std[np.isnan(x)] > 0).all()
+    np.testing.assert_array_equal(found.values, imputer.explain(x).values)
+    report = torchimpute.evaluate(x, keep_rows=False)
+    assert str(report) != str(torchimpute.evaluate(x, keep_rows=True))
+
+
+def test_portable_carries_rows_only_when_told_to():
+    x = torch.from_numpy(table()[1])
+    with pytest.raises(ValueError, match=r"300 rows.*keep_rows=False.*portable\(keep_rows=True\)"):
+        torchimpute.Imputer(keep_rows=True).fit(x).portable()
+    imputer = torchimpute.Imputer(keep_rows=False).fit(x)
+    torch.testing.assert_close(imputer.portable()(x), imputer(x))

@@ -62,7 +62,7 @@ def imputer():
 
 @pytest.fixture(scope="module")
 def module(imputer):
-    return imputer.portable()
+    return imputer.portable(keep_rows=True)
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +123,7 @@ def test_without_the_package(imputer, module, program, tmp_path):
 )
 def test_the_papers_methods(options):
     imputer, x = Imputer(**options).fit(gappy(80, 3)), gappy(40, 3, seed=1)
-    assert_same(imputer.portable()(x), imputer(x))
+    assert_same(imputer.portable(keep_rows=True)(x), imputer(x))
 
 
 def test_a_wide_table():
@@ -131,7 +131,7 @@ def test_a_wide_table():
     assert "column_neighbors" in [
         each.name for each in fitted_of(imputer).model.stages[0].estimators
     ]
-    assert_same(imputer.portable()(x), imputer(x))
+    assert_same(imputer.portable(keep_rows=True)(x), imputer(x))
 
 
 def test_a_frame_with_many_levels_an_order_and_snap():
@@ -145,7 +145,7 @@ def test_a_frame_with_many_levels_an_order_and_snap():
     for j, column in enumerate(imputer.columns[:2]):
         codes = pd.Index(column.categories).get_indexer(x[:, j].numpy())
         x[:, j] = torch.from_numpy(codes).double().where(x[:, j].isfinite(), NAN)
-    module = imputer.portable()
+    module = imputer.portable(keep_rows=True)
     assert_same(module(x[700:]), imputer.eval()(x[700:]))
     assert module(torch.tensor([0.5, 1, NAN]))[2].isnan(), "a code that is not whole"
 
@@ -159,13 +159,15 @@ def test_snap_is_refused_where_it_keeps_a_total():
 
 def test_a_model_saved_by_0_1_0():
     results = np.load(RELEASE / "results.npz")
-    found = Imputer.load(RELEASE / "auto.pt").portable()(torch.from_numpy(results["auto/x"]))
+    found = Imputer.load(RELEASE / "auto.pt").portable(keep_rows=True)(
+        torch.from_numpy(results["auto/x"])
+    )
     np.testing.assert_allclose(found, results["auto/forward"], rtol=1e-7, atol=1e-7)
 
 
 def test_a_fill_stays_inside_its_dtype():
     imputer = Imputer(method="knn").fit(torch.tensor([[1.0, 1e6, -1e6], [2.0, 2e6, -2e6]]))
-    found = imputer.portable()(torch.tensor([1.0, NAN, NAN], dtype=torch.float16))
+    found = imputer.portable(keep_rows=True)(torch.tensor([1.0, NAN, NAN], dtype=torch.float16))
     assert found.tolist() == [1, 65504, -65504]
 
 

@@ -23,9 +23,15 @@ LARGEST = [torch.finfo(dtype).max for dtype in (torch.float16, torch.bfloat16, t
 @torch.inference_mode(False)
 @torch.no_grad()
 @torch.autocast("cpu", enabled=False)
-def portable(fitted: Fitted) -> fx.GraphModule:
+def portable(fitted: Fitted, keep_rows: bool = False) -> fx.GraphModule:
     """A module that gives the model's fills for a tensor, (..., columns)."""
     refuse_the_unknown(fitted)
+    if (reference := fitted.model.reference) and keep_rows is not True:
+        raise ValueError(
+            f"this imputer holds {len(reference.values):,} rows of its table, and so would the "
+            "portable module and every file made from it; fit with Imputer(keep_rows=False), "
+            "or call portable(keep_rows=True)"
+        )
     model, width = fitted.model.to(torch.device("cpu")), fitted.width
     (stage,) = model.stages
     runner = Runner(stage, fitted.options, KERNELS)
