@@ -4,13 +4,13 @@ import itertools
 import os
 from collections.abc import Callable, Iterable
 from numbers import Integral
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 
 from . import _notices, _portable
-from ._core.batch import UNKNOWN_ROW, Batch
+from ._core.batch import UNKNOWN_ROW
 from ._model import inspection, operator, saving
 from ._model.findings import Finding
 from ._model.fitted import Fitted, learn
@@ -24,6 +24,11 @@ from ._tables.embedding import Encoded
 from ._tables.frames import Frame
 
 __all__ = ["Explanation", "Imputer", "impute"]
+
+NO_TORCHSCRIPT = (
+    "TorchScript cannot record an Imputer, so torch.jit.trace, torch.jit.script and ONNX's "
+    "dynamo=False cannot; use torch.export.export, on the imputer or on its portable()"
+)
 
 
 class Explanation(NamedTuple):
@@ -80,52 +85,60 @@ class Imputer(nn.Module):
         """For each column of `encode`'s codes, the size of its `nn.Embedding`."""
         return [len(levels) + 1 for levels in fitted_of(self).encoder.levels.values()]
 
-    def fit(self, x: Any, observed: Any = None) -> Self:
+    def fit(self, x: Any, observed: Any = None, *, lengths: Any = None) -> Self:
         """Learn the reference from a table, which may have gaps of its own.
 
         x may also be a DataLoader or any iterable of batches, or of (batch, labels) pairs. A
         seeded uniform sample of `max_reference` rows is then kept, 100,000 by default.
         """
-        table = reading.prepare(x, observed, self._options, "x")
+        table = reading.prepare(x, observed, self._options, "x", lengths=lengths)
         fitted, noticed = learn(table, self._options, self._device)
         _warn(fitted, noticed, table, table.x)
         self._adopt(fitted, fitted.model.device)
         return self
 
-    def forward(self, x: Any, observed: Any = None, *, rows: Any = None) -> Any:
+    def forward(
+        self, x: Any, observed: Any = None, *, rows: Any = None, lengths: Any = None
+    ) -> Any:
         """x with its gaps filled; (..., columns). Gaps are NaN, or False in `observed`.
 
         In `train()` mode, a fitted row of a tensor is not its own donor once some of its cells are
         masked. `rows`, each row's number in the fitted table or -1, says so for any row and mode.
+
+        `lengths` counts the steps of each series in a padded batch, (batch, steps, columns).
+        Padding informs no fill, and comes back as it was, with column means for any NaN.
         """
-        table, values = self._complete(x, observed, rows)
+        table, values = self._complete(x, observed, rows, lengths)
         return table.filled(values, self._options.add_indicator)
 
-    def encode(self, x: Any, observed: Any = None, *, rows: Any = None) -> Encoded:
+    def encode(
+        self, x: Any, observed: Any = None, *, rows: Any = None, lengths: Any = None
+    ) -> Encoded:
         """x filled as by `forward`, as tensors: standardized numbers, codes and a mask."""
-        table, values = self._complete(x, observed, rows, encoding=True)
+        table, values = self._complete(x, observed, rows, lengths, encoding=True)
         dtype = x.dtype if isinstance(x, Tensor) and x.is_floating_point() else None
-        found = (
-            *fitted_of(self).encoder(values, dtype or torch.get_default_dtype()),
-            table.x.isnan(),
-        )
+        gaps = table.gaps
+        values = values if table.keys is None else values[: len(gaps)]
+        found = *fitted_of(self).encoder(values, dtype or torch.get_default_dtype()), gaps
         if isinstance(x, Tensor):
             return Encoded(*map(table.rows, found))
         shape = _leading(table)
         return Encoded(*(part.reshape(*shape, part.shape[1]).to(self._device) for part in found))
 
     @torch.no_grad()
-    def explain(self, x: Any, observed: Any = None, *, rows: Any = None) -> Explanation:
+    def explain(
+        self, x: Any, observed: Any = None, *, rows: Any = None, lengths: Any = None
+    ) -> Explanation:
         """Fill x, and say how sure each fill is and where it came from."""
-        table, asked = self._read(x, observed, rows)
-        found = fitted_of(self).explain(asked)
+        table, own = self._read(x, observed, rows, lengths)
+        found, gaps = fitted_of(self).explain(table.asked.numbered(own)), table.gaps
         return Explanation(
             values=table.filled(found.values),
             std=table.cells(found.std, 0.0),
             missing=table.cells(table.written(found.values), False),
             neighbors=table.rows(found.neighbors),
             alpha=table.cells(found.alpha, torch.nan),
-            fallback=table.rows(found.fallback),
+            fallback=table.rows(found.fallback[: len(gaps)] & gaps.any(1)),
         )
 
     @torch.no_grad()
@@ -137,6 +150,7 @@ class Imputer(nn.Module):
         generator: torch.Generator | None = None,
         *,
         rows: Any = None,
+        lengths: Any = None,
     ) -> Any:
         """n plausible completions of x, for multiple imputation; (n, ..., columns).
 
@@ -148,8 +162,8 @@ class Imputer(nn.Module):
             raise TypeError(
                 f"generator={generator!r} is not valid; use torch.Generator().manual_seed(seed)"
             )
-        table, asked = self._read(x, observed, rows)
-        return table.draws(fitted_of(self).draw(asked, int(n), generator))
+        table, own = self._read(x, observed, rows, lengths)
+        return table.draws(fitted_of(self).draw(table.asked.numbered(own), int(n), generator))
 
     def portable(self, *, keep_rows: bool = False) -> nn.Module:
         """This imputer's fills as a plain module of standard operators, for tensors.
@@ -178,26 +192,30 @@ class Imputer(nn.Module):
         return ", ".join(f"{k}={v!r}" for k, v in chosen.items() if v != usual[k])
 
     def _read(
-        self, x: Any, observed: Any, rows: Any, encoding: bool = False
-    ) -> tuple[Table | Frame, Batch]:
+        self, x: Any, observed: Any, rows: Any, lengths: Any, encoding: bool = False
+    ) -> tuple[Table | Frame, Tensor | None]:
+        """The table, and the donor that each row is to do without."""
+        if torch.jit.is_tracing():
+            raise RuntimeError(NO_TORCHSCRIPT)
         fitted = fitted_of(self)
-        table = fitted.read(x, observed)
-        own = None
+        table = fitted.read(x, observed, lengths)
+        if not fitted.donors:
+            return table, None
         if rows is not None:
-            own = read_row_numbers(rows, _leading(table), fitted.model.n_rows)
-        elif self.training and (encoding or isinstance(x, Tensor)):  # a network is being fed
-            own = torch.full_like(table.x[:, 0], UNKNOWN_ROW, dtype=torch.long)
-        return table, table.asked._replace(own=own)
+            return table, read_row_numbers(rows, _leading(table), fitted.model.n_rows)
+        if self.training and (encoding or isinstance(x, Tensor)):  # a network is being fed
+            return table, torch.full_like(table.x[:, 0], UNKNOWN_ROW, dtype=torch.long)
+        return table, None
 
     def _complete(
-        self, x: Any, observed: Any, rows: Any, encoding: bool = False
+        self, x: Any, observed: Any, rows: Any, lengths: Any, encoding: bool = False
     ) -> tuple[Table | Frame, Tensor]:
-        table, asked = self._read(x, observed, rows, encoding)
+        table, own = self._read(x, observed, rows, lengths, encoding)
         seed = None
         if self.draw and self.training:
             seed = torch.randint(2**31 - 1, (2,), device=table.x.device)  # what every compiler has
             seed = seed[0] << 31 | seed[1]
-        return table, operator.forward(table, fitted_of(self), self._operands, asked.own, seed)
+        return table, operator.forward(table, fitted_of(self), self._operands, own, seed, lengths)
 
     @torch.inference_mode(False)  # its tensors could never take part in a backward pass
     def _adopt(self, fitted: Fitted, device: torch.device) -> None:
@@ -235,6 +253,9 @@ class Imputer(nn.Module):
             missing += [prefix + key for key in self._pack()]
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(NO_TORCHSCRIPT)
+
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the saved format, and so names none of the model's classes."""
         state = {
@@ -264,13 +285,16 @@ def fitted_of(imputer: Imputer) -> Fitted:
 
 
 @documents_options
-def impute(x: Any, reference: Any = None, *, observed: Any = None, **options: Any) -> Any:
+def impute(
+    x: Any, reference: Any = None, *, observed: Any = None, lengths: Any = None, **options: Any
+) -> Any:
     """x with its gaps filled, as the same kind of tensor, array or data frame.
 
     Args:
         x: The table; (..., columns). Gaps are NaN, or null in a data frame.
         reference: The rows to learn from, or an iterable of batches. By default, x itself.
         observed: Booleans of x's shape, False at the gaps, for data without NaN.
+        lengths: The steps of each series, if x is a padded batch of (batch, steps, columns).
     """
     if "draw" in options:
         raise TypeError("draw is for a layer; for draws, call Imputer().fit(x).sample(x, n)")
@@ -282,12 +306,13 @@ def impute(x: Any, reference: Any = None, *, observed: Any = None, **options: An
         return rows.filled(rows.x.clone(), chosen.add_indicator)
     home = available(chosen.device) or torch.device("cpu")
     if reference is None:
-        table = reading.prepare(x, observed, chosen, "x")
+        table = reading.prepare(x, observed, chosen, "x", lengths=lengths)
     else:
         table = reading.prepare(reference, None, chosen, "reference")
     fitted, noticed = learn(table, chosen, home, lasting=False)
-    rows = table.whole if reference is None else fitted.read(x, observed)
-    _warn(fitted, noticed, table, rows.x)
+    rows = table.whole if reference is None else fitted.read(x, observed, lengths)
+    padding = rows.padding if isinstance(rows, Table) else None
+    _warn(fitted, noticed, table, rows.x if padding is None else rows.x[: len(padding)][~padding])
     return rows.filled(fitted.complete(rows.asked), chosen.add_indicator)
 
 

@@ -65,6 +65,12 @@ class Batch(NamedTuple):
         x, own = rest.pop("x"), [rest.pop(name, None) for name in ("limits", "own", "row_seeds")]
         return Batch(x, keys, own[0], own[1], own[2], self.draw_seeds, rest)
 
+    def numbered(self, own: Tensor | None) -> "Batch":
+        """With `own` for its first rows. Any others are only evidence for those."""
+        if own is not None and self.keys is not None:
+            own = torch.nn.functional.pad(own, (0, len(self.x) - len(own)), value=-1)
+        return self if own is None else self._replace(own=own)
+
     def take(self, rows: Tensor) -> "Batch":
         tensors = {name: own[rows.to(own.device)] for name, own in self.tensors().items()}
         return self.of_tensors(tensors, self.keys and self.keys.take(rows))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from .. import _kernels, _notices
 from .._core.batch import Batch
 from .._core.columnwise import positions
 from .._core.encodings.encoding import TooManyCategories
+from .._core.encodings.outliers import tighter
 from .._core.runner import Runner
 from .._core.stage import Stage
 from .._options import Options
@@ -41,8 +43,16 @@ class Fitted:
         self.model, self.options = model, options
         self.columns = columns  # None unless the table was a data frame
         self.file_flags = file_flags or {}  # how the command line read the table, for later files
-        self.read = reading.Reader(columns, self.width, options, model.clock)
+        self.donors = len(model.reference.donors) if model.reference else 0
+        waits = bool(self.donors or model.clock)  # for a GPU in any case, so a check costs little
+        self.read = reading.Reader(
+            columns, self.width, options, model.clock, model.padded_by, waits
+        )
+        if (markers := self.read.numeric_markers) is not None:  # so that no call copies them
+            self.read.numeric_markers = markers.to(model.device)
+        self._device = model.device
         self._copies = {model.device: model}
+        self._usual: dict[torch.dtype, np.ndarray] = {}  # see `_is_usual`
 
     def replace(self, model: Model | None = None, **options: Any) -> "Fitted":
         changed = dataclasses.replace(self.options, **options)
@@ -97,14 +107,27 @@ class Fitted:
                 f"the time of x is {CLOCKS[keys.clock.kind]}, and the imputer was fitted on "
                 f"{CLOCKS[clock.kind]}; give the time in the same way"
             )
-        device = x.device if x.is_cuda and self.options.device is None else self.model.device
+        device = x.device if x.is_cuda and self.options.device is None else self._device
         if device not in self._copies:
             with torch.inference_mode(False):
                 self._copies[device] = self.model.to(device)
-        self._check_values(x, self._copies[device].stages[0])
-        donors = len(self.model.reference.donors) if self.model.reference else 0
-        backend = _kernels.choose(self.options, device, _pairs(x, donors))
-        return [Runner(stage, self.options, backend) for stage in self._copies[device].stages]
+        stages = self._copies[device].stages
+        if self.read.checks(x) and not self._is_usual(x):
+            self._check_values(x, stages[0])
+        backend = _kernels.choose(self.options, device, self.donors and _pairs(x, self.donors))
+        return [Runner(stage, self.options, backend) for stage in stages]
+
+    def _is_usual(self, x: Tensor) -> bool:
+        """True if `_check_values` would find nothing. NumPy takes far less time to begin."""
+        if type(x) is not Tensor or not x.is_cpu or x.dtype is torch.bfloat16:
+            return False
+        if (limits := self._usual.get(x.dtype)) is None:
+            encoding = self.model.stages[0].encoding
+            bounds, codes = encoding.outlier_bounds, encoding.codes
+            bounds = bounds if codes is None else tighter(bounds, codes)
+            limits = self._usual[x.dtype] = bounds.to("cpu", x.dtype).numpy()
+        cells = x.numpy(force=True)
+        return not (np.count_nonzero(cells <= limits[0]) or np.count_nonzero(cells >= limits[1]))
 
     def _check_values(self, x: Tensor, stage: Stage) -> None:
         """Refuse infinities, and warn of outliers that `fit` has not. It waits for the GPU once."""
@@ -143,6 +166,7 @@ def learn(
         column = table.names[int(error.column)]
         raise TooManyCategories(cast(int | str, column), error.count) from None
     hints = [findings.UnusedContext(*table.unused)] if any(table.unused) else []
+    model = model.replace(padded_by=table.padded_by)
     return Fitted(model, table.columns, options), itertools.chain(noticed, hints)
 
 

@@ -47,6 +47,8 @@ class Model(Part):
     clock: Clock | None  # with `time` or `group`
     n_rows: int | None  # of the table that was fitted, if that is known
     outlying: tuple[int, ...] = ()  # the columns in which that table had outliers
+    # What may pad a series at its ends: "nan", and "zero" unless that table had rows of zeros.
+    padded_by: tuple[str, ...] = ()
 
     def named_sizes(self) -> dict[str, int]:
         return {"columns": len(self.encoding.first)}

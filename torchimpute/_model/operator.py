@@ -1,7 +1,7 @@
 """Filling as one operator, for `torch.compile` and `torch.export`.
 
 A traced graph cannot hold the method, whose shapes depend on the data. Exported programs refer to
-these operators, so their names and arguments must not change.
+these operators, so their names and arguments must not change; an optional one may be added.
 """
 
 import json
@@ -46,14 +46,16 @@ def forward(
     operands: Operands,
     own: Tensor | None,
     seed: Tensor | None,
+    lengths: Any = None,
 ) -> Tensor:
     """The table's rows with their gaps filled or, by a `seed`, drawn."""
     if not (torch.compiler.is_compiling() and isinstance(table, Table)):
-        return fitted.complete(table.asked._replace(own=own), seed)
+        return fitted.complete(table.asked.numbered(own), seed)
     x = table.x.reshape(*table.leading, -1) if fitted.model.clock else table.x
-    if own is None and seed is None:
+    lengths = None if lengths is None or not fitted.model.clock else torch.as_tensor(lengths)
+    if own is None and seed is None and lengths is None:
         return _fill(x, *operands).reshape(table.x.shape)
-    return _complete(x, *operands, own, seed).reshape(table.x.shape)
+    return _complete(x, *operands, own, seed, lengths).reshape(table.x.shape)
 
 
 @torch.library.custom_op("torchimpute::fill", mutates_args=(), tags=UNCAPTURABLE)
@@ -63,42 +65,51 @@ def _fill(x: Tensor, reference: list[Tensor], options: str) -> Tensor:
 
 @torch.library.custom_op("torchimpute::complete", mutates_args=(), tags=UNCAPTURABLE)
 def _complete(
-    x: Tensor, reference: list[Tensor], options: str, own: Tensor | None, seed: Tensor | None
-) -> Tensor:
-    return _run(x.detach(), _fitted(reference, options), own, seed)
+    x: Tensor, reference: list[Tensor], options: str, own: Tensor | None, seed: Tensor | None,
+    lengths: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    return _run(x.detach(), _fitted(reference, options), own, seed, lengths)
 
 
 @torch.library.custom_op("torchimpute::pull_back", mutates_args=(), tags=UNCAPTURABLE)
 def _pull_back(
-    gradient: Tensor, x: Tensor, reference: list[Tensor], options: str, own: Tensor | None = None
-) -> Tensor:
+    gradient: Tensor, x: Tensor, reference: list[Tensor], options: str, own: Tensor | None = None,
+    lengths: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     fitted = _fitted(reference, options)
     autograd = torch.DispatchKey.AutogradFunctionality  # switched off inside an operator
     with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
         x = x.detach().requires_grad_()
-        table = fitted.read(x)
-        batch = table.asked._replace(own=own)
+        table = fitted.read(x, None, lengths)
+        batch = table.asked.numbered(own)
         # Only the gradient is wanted, so any result of the right shape spares the forward pass.
         filled = gradients.complete(batch, fitted.runners(batch), batch.x.detach())
         return torch.autograd.grad(table.filled(filled), x, gradient)[0].contiguous()
 
 
-def _run(x: Tensor, fitted: Fitted, own: Tensor | None, seed: Tensor | None) -> Tensor:
+def _run(
+    x: Tensor,
+    fitted: Fitted,
+    own: Tensor | None,
+    seed: Tensor | None,
+    lengths: Tensor | None = None,
+) -> Tensor:
     """In context x is (..., columns), since its shape tells which rows are one series."""
-    table = fitted.read(x)
-    return table.filled(fitted.complete(table.asked._replace(own=own), seed))
+    table = fitted.read(x, None, lengths)
+    return table.filled(fitted.complete(table.asked.numbered(own), seed))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, reference, ctx.options, *chance = inputs
-    ctx.n_others = 1 + len(chance)
-    ctx.save_for_backward(x, chance[0] if chance else None, *reference)
+    own, _, lengths = chance or (None, None, None)
+    ctx.save_for_backward(x, own, lengths, *reference)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    x, own, *reference = ctx.saved_tensors
-    found = _pull_back(gradient, x, reference, ctx.options, own)
-    return found, [None] * len(reference), *[None] * ctx.n_others
+    x, own, lengths, *reference = ctx.saved_tensors
+    found = _pull_back(gradient, x, reference, ctx.options, own, lengths)
+    others = len(ctx.needs_input_grad) - 2  # without an optional argument that was left out
+    return found, [None] * len(reference), *[None] * others
 
 
 for _operator in _fill, _complete:

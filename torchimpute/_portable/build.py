@@ -51,7 +51,7 @@ def portable(fitted: Fitted, keep_rows: bool = False) -> fx.GraphModule:
     # A copy, or an export would keep its example's strides, for which ONNX has no operator.
     rows = x.clone(memory_format=torch.contiguous_format).reshape(-1, width)
     if (table := fitted.read.numeric_markers) is not None:
-        rows = blank_markers(rows, graph.constant(table))
+        rows = blank_markers(rows, graph.constant(table.cpu()))
     exact = rows.type_as(limits)
     graph.demand(
         exact.dtype == torch.float64,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from .._core.batch import Batch, Keys
 
@@ -20,40 +21,60 @@ REMEDIES = {
 class Table(NamedTuple):
     """An array or tensor as the core takes it."""
 
-    x: Tensor  # (rows, columns) with NaN at the gaps; may share memory with the input
+    # (rows, columns) with NaN at the gaps; may share memory with the input. Rows beyond those of
+    # the `source` are evidence only.
+    x: Tensor
     leading: tuple[int, ...]  # the input's shape without its last dimension
     numpy: bool
     keys: Keys | None = None
-    source: Tensor | None = None  # x as it came, if its time and group columns have been made 0
-    aside: tuple[int, ...] = ()  # those columns
+    source: Tensor | None = None  # x as it came, if it has keys or padding
+    aside: tuple[int, ...] = ()  # the time and group columns, which are 0 in x
     home: torch.device | None = None  # the input's device, if x had to move to the CPU
+    padding: Tensor | None = None  # (rows,) True at the steps that are no data, and NaN in x
 
     @property
     def asked(self) -> Batch:
         return Batch(self.x, self.keys)
 
-    def with_keys(self, columns: Sequence[int], keys: Keys) -> "Table":
+    @property
+    def given(self) -> Tensor:
+        return self.x if self.source is None else self.source
+
+    @property
+    def gaps(self) -> Tensor:
+        gaps = self._own(self.x).isnan()
+        return gaps if self.padding is None else gaps & self.given.isnan()
+
+    def with_padding(self, padding: Tensor) -> "Table":
+        x = self.x.masked_fill(padding[:, None], torch.nan)
+        return self._replace(x=x, source=self.x, padding=padding)
+
+    def with_keys(self, x: Tensor, columns: Sequence[int], keys: Keys) -> "Table":
         """The time and group `columns` become 0, since a constant is neither filled nor used."""
-        x = self.x.index_fill(1, self.x.new_tensor(columns, dtype=torch.long), 0.0)
-        return self._replace(x=x, keys=keys, source=self.x, aside=tuple(columns))
+        if columns:
+            x = x.index_fill(1, x.new_tensor(columns, dtype=torch.long), 0.0)
+        return self._replace(x=x, keys=keys, source=self.given, aside=tuple(columns))
 
     def written(self, values: Tensor) -> Tensor:
         """True at the gaps that `values` fills."""
-        return self.x.isnan() & ~values.isnan()
+        return self.gaps & ~self._own(values).isnan()
 
     def filled(self, values: Tensor, indicator: bool = False) -> Any:
         values = self._restored(values)
         if indicator:  # not by `cat`, which fails on float16 under bfloat16 autocast
             values = values.repeat(1, 2)
-            values[:, self.x.shape[1] :] = self.x.isnan()
+            values[:, self.x.shape[1] :] = self.gaps
         return self.rows(values)
 
     def cells(self, result: Tensor, blank: float) -> Any:
-        return self.rows(result)
+        result = self._own(result)
+        return self.rows(result if self.padding is None else result.where(self.gaps, blank))
 
     def rows(self, result: Tensor) -> Any:
         """A result with one entry for each row, in the input's leading shape and kind."""
-        return self._like_input(result.reshape((*self.leading, *result.shape[1:])))
+        if len(self.leading) != 1:
+            result = self._own(result).reshape((*self.leading, *result.shape[1:]))
+        return self._like_input(result)
 
     def draws(self, values: Tensor) -> Any:
         shape = len(values), *self.leading, values.shape[-1]
@@ -65,14 +86,25 @@ class Table(NamedTuple):
         return result.numpy() if self.numpy else result
 
     def _restored(self, values: Tensor) -> Tensor:
-        if self.source is not None and self.aside:
+        if (source := self.source) is None:
+            return values
+        values = values[..., : len(source), :]
+        if self.aside:
             values = values.clone()
-            values[..., self.aside] = self.source[:, self.aside]
+            values[..., self.aside] = source[:, self.aside]
+        if self.padding is not None:
+            values = source.where(self.padding[:, None] & ~source.isnan(), values)
         return values
+
+    def _own(self, result: Tensor) -> Tensor:
+        """Without the rows that were evidence only."""
+        return result if self.keys is None else result[: len(self.given)]
 
 
 def read_array(data: Any, observed: Any = None, name: str = "x") -> Table:
     """Check `data`, of shape (..., columns). What lies where `observed` is False is never read."""
+    if observed is None and _is_ready(data):
+        return Table(data, (data.shape[0],), False)
     if isinstance(data, np.ma.MaskedArray):
         unmasked = ~np.ma.getmaskarray(data)
         observed = (
@@ -129,7 +161,25 @@ def refuse_infinity(x: Tensor, name: str = "x", columns: Sequence[Any] | None = 
         )
 
 
+def refuse_ragged(data: Any, name: str) -> None:
+    if isinstance(data, PackedSequence):
+        kind, remedy = "PackedSequence", "pad_packed_sequence(x, batch_first=True) gives both"
+    elif isinstance(data, Tensor) and data.is_nested:
+        kind, remedy = "nested tensor", "x.to_padded_tensor(0.0) gives the first"
+    else:
+        return
+    raise TypeError(f"{name} is a {kind}; pass a padded tensor and lengths=: {remedy}")
+
+
+def _is_ready(data: Any) -> bool:
+    """What a network passes on every call, which has time for few checks."""
+    plain = type(data) is Tensor and data.layout is torch.strided and not data.is_nested
+    here = plain and (data.is_cpu or data.is_cuda) and data.is_floating_point()
+    return here and data.ndim == 2 and data.shape[1] > 0
+
+
 def _floats(data: Any, name: str) -> Tensor:
+    refuse_ragged(data, name)
     sparse = sys.modules.get("scipy.sparse")
     layout = getattr(data, "layout", torch.strided)
     if layout != torch.strided or (sparse and sparse.issparse(data)):

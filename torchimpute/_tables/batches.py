@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from . import frames
-from .arrays import read_array
+from .arrays import read_array, refuse_ragged
 from .caller import warn_caller
 
 LABEL = re.compile(r"(?i)(\['|\.)(labels?|targets?)\b")  # in a name such as batch['label']
@@ -21,6 +21,7 @@ LABEL = re.compile(r"(?i)(\['|\.)(labels?|targets?)\b")  # in a name such as bat
 
 def is_stream(data: Any) -> bool:
     """Whether `data` holds batches. A list of rows is a table, and a list of tables is not."""
+    refuse_ragged(data, "x")
     if isinstance(data, list | tuple):
         entries = _entries(data[0], False).values() if data else ()
         return any(len(getattr(entry, "shape", ())) > 1 for entry in entries)
@@ -61,6 +62,7 @@ def _by_index(dataset: Any) -> Iterable[Any]:
 
 def _entries(batch: Any, collated: bool, name: str = "batch") -> dict[str, Any]:
     """What a batch holds, under names such as batch['x'] and batch[0]."""
+    refuse_ragged(batch, name)
     if isinstance(batch, Mapping):
         items = {f"[{key!r}]": value for key, value in batch.items()}
     elif is_dataclass(batch):
@@ -86,6 +88,7 @@ def _is_table(items: Any, collated: bool) -> bool:
     """Whether a list or tuple holds cells or rows, and not the parts of a batch such as (x, y)."""
     if collated:  # a DataLoader has made tensors of all numbers, and left lists only of text
         return isinstance(items[0], str | bytes)
+    refuse_ragged(items[0], "batch[0]")
     if getattr(items[0], "shape", ()):
         return isinstance(items, list) and _are_vectors(items)
     if any(isinstance(item, Mapping) for item in items):

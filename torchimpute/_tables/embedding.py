@@ -24,7 +24,8 @@ class Encoded(NamedTuple):
 class Encoder:
     def __init__(self, mean: Tensor, deviation: Tensor, levels: dict[int, Tensor]) -> None:
         """The moments are those of every column, and the `levels` those of the categorical ones."""
-        self.levels, self.numeric = levels, [j for j in range(len(mean)) if j not in levels]
+        numeric = [j for j in range(len(mean)) if j not in levels]
+        self.levels, self.numeric = levels, mean.new_tensor(numeric, dtype=torch.long)
         self.mean, self.deviation = (
             mean[self.numeric],
             deviation.where(deviation > 0, 1.0)[self.numeric],
@@ -33,10 +34,12 @@ class Encoder:
     def __call__(self, filled: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The numbers and the codes. A gap that was left counts as the mean, or as unseen."""
         mean, deviation = self.mean.to(filled.device), self.deviation.to(filled.device)
-        numbers = ((filled[:, self.numeric] - mean) / deviation).to(dtype).nan_to_num()
+        numbers = (
+            ((filled[:, self.numeric.to(filled.device)] - mean) / deviation).to(dtype).nan_to_num()
+        )
         codes = filled.new_empty(len(filled), len(self.levels), dtype=torch.long)
         for place, (column, known) in enumerate(self.levels.items()):
             cells, levels = filled[:, column].detach().contiguous(), known.to(filled)
-            at = torch.searchsorted(levels, cells)
-            codes[:, place] = at.where(torch.isin(cells, levels), len(levels))
+            at, after = (torch.searchsorted(levels, cells, right=end) for end in (False, True))
+            codes[:, place] = at.where((after > at) & ~cells.isnan(), len(levels))
         return numbers, codes

@@ -60,6 +60,10 @@ class Frame(NamedTuple):
         return Batch(self.x, self.keys, self.limits)
 
     @property
+    def gaps(self) -> Tensor:
+        return self.x.isnan()
+
+    @property
     def names(self) -> list[Label]:
         return [column.name for column in self.columns]
 

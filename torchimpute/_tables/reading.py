@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.batch import Clock, Keys, Limits
 from .._core.encodings.encoding import MAX_FEATURES
 from .._options import Options
-from . import contents, frames, hints, keys, settings, streams
+from . import contents, frames, hints, keys, padding, settings, streams
 from .arrays import Table, blank_markers, read_array, refuse_infinity
 from .batches import is_stream
 from .columns import NO_VALUES, Column, Label, by_reason, label, passed, used
@@ -34,10 +34,16 @@ class Prepared(NamedTuple):
     n_rows: int | None  # of the table; a stream may hold other rows the next time
     columns: tuple[Column, ...] | None = None  # all of a frame's
     unused: tuple[hints.Time, str | None] = (None, None)  # a likely time and group, if not named
+    padded_by: tuple[str, ...] = ()  # see `Model`
 
 
 def prepare(
-    data: Any, observed: Any, options: Options, name: str, numeric: Collection[Label] = ()
+    data: Any,
+    observed: Any,
+    options: Options,
+    name: str,
+    numeric: Collection[Label] = (),
+    lengths: Any = None,
 ) -> Prepared:
     """Read a table, a frame or batches, and decide what each column is.
 
@@ -47,11 +53,13 @@ def prepare(
     if is_stream(data):
         if observed is not None:
             raise TypeError("observed cannot go with batches; put NaN at the gaps of each batch")
+        if lengths is not None:
+            raise TypeError("lengths cannot go with batches; pad each batch with NaN")
         data, numbers, series = streams.sample(data, options.max_reference, options.in_context)
     if is_frame(data):
-        found = _prepare_frame(_wrap(data, observed), options, name, numeric)
+        found = _prepare_frame(_wrap(data, observed, lengths), options, name, numeric)
     else:
-        found = _prepare_array(read_array(data, observed, name), options, name, series)
+        found = _prepare_array(read_array(data, observed, name), options, name, series, lengths)
     if numbers is None:
         return found
     if found.keys and found.keys.clock.kind == "order" and options.group is None and series is None:
@@ -62,16 +70,29 @@ def prepare(
     return found._replace(numbers=numbers, n_rows=None)
 
 
-def _prepare_array(table: Table, options: Options, name: str, series: Tensor | None) -> Prepared:
-    _demand_table((*table.leading, table.x.shape[1]), name)
-    reader = Reader(None, table.x.shape[1], options, None)
-    table = reader.array(table, series)
+def _prepare_array(
+    table: Table, options: Options, name: str, series: Tensor | None, lengths: Any
+) -> Prepared:
+    _demand_table(shape := (*table.leading, table.x.shape[1]), name)
+    steps = table.x.view(shape)
+    reader = Reader(None, shape[-1], options, None, _padded_by(steps) if len(shape) > 2 else ())
+    table = reader.array(table, lengths, series)
     columns = [
         Column(j, "passed" if setting.key else "category" if setting.categorical else "number")
         for j, setting in enumerate(reader.settings)
     ]
-    kept = streams.kept_rows(len(table.x), table.keys, options.max_reference)
-    return _prepared(table, columns, kept, options, name)
+    if len(shape) == 2 and table.padding is None:
+        kept = streams.kept_rows(len(table.x), table.keys, options.max_reference)
+        return _prepared(table, columns, kept, options, name)
+    left_out = padding.unlearnt(table.given.view(shape), table.padding, options.in_context)
+    real = (~left_out).nonzero()[:, 0].cpu()
+    _demand_table((len(real), shape[-1]), f"{name} without its padding")
+    some = streams.kept_rows(len(real), table.keys and table.keys.take(real), options.max_reference)
+    return _prepared(table, columns, real if some is None else real[some], options, name)
+
+
+def _padded_by(x: Tensor) -> tuple[str, ...]:
+    return ("nan",) if padding.zeros_are_data(x) else ("nan", "zero")
 
 
 def _prepare_frame(frame: Any, options: Options, name: str, numeric: Collection[Label]) -> Prepared:
@@ -109,9 +130,11 @@ def _prepared(
     }
     ordinal = {j: order for j, order in orders.items() if order is not None}
     options = dataclasses.replace(options, ordinal=ordinal)
+    cells = table.given if isinstance(table, Table) else table.x
     return Prepared(
-        rows.x, rows.keys, censored, names, categorical, options, table, kept, len(table.x)
-    )
+        rows.x, rows.keys, censored, names, categorical, options, table, kept, len(cells),
+        padded_by=_padded_by(cells if kept is None else cells[kept.to(cells.device)]),
+    )  # fmt: skip
 
 
 def _survey(
@@ -160,8 +183,16 @@ class Reader:
     """Reads tables as `fit` did: a frame's `columns` by name, or else `width` by position."""
 
     def __init__(
-        self, columns: Sequence[Column] | None, width: int, options: Options, clock: Clock | None
+        self,
+        columns: Sequence[Column] | None,
+        width: int,
+        options: Options,
+        clock: Clock | None,
+        padded_by: tuple[str, ...] = (),
+        waits: bool = True,
     ) -> None:
+        """Unless it `waits`, it looks at no value that would have to come back from a GPU."""
+        self.padded_by, self.waits, self.in_context = padded_by, waits, options.in_context
         self.columns, self.width, self.options, self.clock = columns, width, options, clock
         self.names = [column.name for column in columns] if columns else list(range(width))
         self.time, self.group = settings.key_positions(options, self.names)
@@ -172,7 +203,7 @@ class Reader:
             self.settings = [setting for setting, column in pairs if column.role != "passed"]
         self.numeric_markers = settings.numeric_markers(self.settings, self.coded)
 
-    def __call__(self, data: Any, observed: Any = None) -> Table | Frame:
+    def __call__(self, data: Any, observed: Any = None, lengths: Any = None) -> Table | Frame:
         if isinstance(data, Tensor) or not is_frame(data):
             table = read_array(data, observed)
             if self.columns and (self.time or self.group):
@@ -181,11 +212,11 @@ class Reader:
                     "array lacks; pass a data frame, or fit on an array and give their positions"
                 )
             _demand_width(table.x.shape[1], self.width)
-            table = self.array(table)
-            if self.coded and not torch.compiler.is_compiling():
+            table = self.array(table, lengths)
+            if self.coded and self.checks(table.x):
                 self._demand_codes(table.x)
             return table
-        frame, names = _wrap(data, observed), self.names
+        frame, names = _wrap(data, observed, lengths), self.names
         if self.columns is None:
             _demand_width(frame.shape[1], self.width)
             names = [label(name) for name in frame.columns]
@@ -198,15 +229,35 @@ class Reader:
             rows.x[:, self.time + self.group] = 0.0
         return rows._replace(keys=self.keys(frame, time, group))
 
-    def array(self, table: Table, series: Tensor | None = None) -> Table:
-        table = table._replace(x=blank_markers(table.x, self.numeric_markers))
-        if not self.options.in_context or torch.compiler.is_compiling():  # the operator reads keys
+    def checks(self, x: Tensor) -> bool:
+        """Whether x's values may be looked at, to refuse them or to warn of them."""
+        return (self.waits or x.is_cpu) and not torch.compiler.is_compiling()
+
+    def array(self, table: Table, lengths: Any = None, series: Tensor | None = None) -> Table:
+        if self.numeric_markers is not None:
+            table = table._replace(x=blank_markers(table.x, self.numeric_markers))
+        if self.in_context and torch.compiler.is_compiling():  # the operator reads the rest
             return table
-        refuse_infinity(table.x)
-        if len(table.leading) > 1:  # (..., steps, columns) holds a series in each entry
-            series = torch.arange(len(table.x), device="cpu") // max(1, table.leading[-1])
-        found = keys.of_array(table.x, series, self.options, self.clock)
-        return table.with_keys(self.time + self.group, found)
+        batched = len(table.leading) > 1  # (..., steps, columns) holds a series in each entry
+        if lengths is not None:
+            table = table.with_padding(
+                padding.past(lengths, table.leading, table.x.device).flatten()
+            )
+        elif batched and "zero" in self.padded_by and self.checks(table.x):
+            ends = padding.zero_ends(table.x.view(*table.leading, self.width)).flatten()
+            table = table.with_padding(ends) if ends.any() else table
+        if not self.in_context:
+            return table
+        refuse_infinity(x := table.x)
+        if batched:
+            # An empty step that has no stamp, or no name, is apart from the others already.
+            empty_start = "nan" in self.padded_by and not (self.time or self.group)
+            steps = x.view(*table.leading, self.width)
+            x, series = padding.split(steps, table.padding, empty_start, self.options.causal)
+        elif table.padding is not None:
+            series = table.padding.long().cpu()
+        found = keys.of_array(x, series, self.options, self.clock)
+        return table.with_keys(x, self.time + self.group, found)
 
     def keys(
         self, frame: Any, time: Sequence[Label], group: Sequence[Label], start: int = 0
@@ -251,7 +302,9 @@ def _demand_width(found: int, width: int) -> None:
         )
 
 
-def _wrap(data: Any, observed: Any) -> Any:
+def _wrap(data: Any, observed: Any, lengths: Any = None) -> Any:
+    if lengths is not None:
+        raise TypeError("lengths cannot go with a data frame; name its series with group")
     if observed is not None:
         raise TypeError("observed cannot go with a data frame; mark its gaps as null or NaN")
     return frames.wrap(data)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._core.batch import Keys
 from .._core.seeded import mix, some_rows, to_uniform
-from . import frames
+from . import frames, padding
 from .arrays import read_array, refuse_infinity
 from .batches import tables_in
 from .columns import label
@@ -38,9 +38,10 @@ def sample(batches: Any, most: int | None, stretches: bool = False) -> Sample:
         part = _read(batch, parts[0] if parts else None, seen)
         numbers, shape = seen + np.arange(len(part)), np.shape(batch)
         series = np.full_like(numbers, -1)
-        if len(shape) > 2:  # a series is known by the number of its first row
-            series = numbers - (numbers - seen) % max(1, shape[-2])
         keys = _by_stretch(numbers, most) if stretches else generator.random(len(part))
+        if len(shape) > 2 and len(part):  # a series is known by the number of its first row
+            series = numbers - (numbers - seen) % shape[-2]
+            keys[padding.unlearnt(part.view(shape), None, stretches).cpu().numpy()] = np.inf
         chosen = np.flatnonzero(keys < threshold)
         if len(chosen) or not parts:
             parts.append(part[chosen])  # a copy: a loader may reuse its memory
