@@ -54,6 +54,13 @@ def describe(finding: Finding, names: Sequence[Label], shell: bool = False) -> s
                 f"The reference has only a handful of values in {', '.join(by_reason(counts))}, "
                 "so fills there are little more than guesses."
             )
+        case findings.Withheld(partly, wholly):
+            lost = [f"the rare values in {named(partly)} inform no fill and are never filled in"]
+            lost = lost * bool(partly) + [f"fills in {named(wholly)} are guesses"] * bool(wholly)
+            return (
+                "A model without rows learns nothing from fewer than ten of them, so "
+                f"{', and '.join(lost)}."
+            )
         case findings.EmptyRows(count):
             return (
                 f"No value is known in {counted(count, 'row')}, where the fills are column means."

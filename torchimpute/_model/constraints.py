@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._core.columnwise import extremes, quantiles
-from .._core.constants import ROUNDING
+from .._core.constants import FEWEST_CELLS, ROUNDING
 from .._core.encodings.outliers import for_later_rows, tighter, unbounded
 from .._core.rules.constants import UnitConstants
 from .._core.rules.max_gap import MaxGap
@@ -58,7 +58,8 @@ def with_rules(stage: Stage, training: Training, method: Method) -> Stage:
         )
     if stage.reference is None and (training.lasting or options.snap):  # the rows will be gone
         guessed = first_guesses(Runner(stage, options, training.backend), x, training.z)
-        rules = rules.learn(stage.encoding, x.double(), guessed)
+        least = FEWEST_CELLS if options.keep_rows is False else 1
+        rules = rules.learn(stage.encoding, x.double(), guessed, least)
     stage = stage.replace(rules=rules)
     return stage.replace(rules=stage.rules_for_draws.replace(snap=True)) if options.snap else stage
 

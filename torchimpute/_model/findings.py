@@ -18,6 +18,14 @@ class ScarceColumns(Finding):
 
 
 @dataclass(frozen=True)
+class Withheld(Finding):
+    """Columns whose rare values, or all of whose values, a model without rows may not learn."""
+
+    partly: list[int]
+    wholly: list[int]
+
+
+@dataclass(frozen=True)
 class EmptyRows(Finding):
     count: int
 

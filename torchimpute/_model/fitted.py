@@ -17,7 +17,7 @@ from .._core.encodings.encoding import TooManyCategories
 from .._core.encodings.outliers import tighter
 from .._core.runner import Runner
 from .._core.stage import Stage
-from .._options import Options
+from .._options import Options, listed
 from .._runtime.devices import available
 from .._tables import reading
 from .._tables.arrays import refuse_infinity
@@ -28,6 +28,7 @@ from .findings import Finding
 from .fit import fit
 from .model import Model
 from .sample import sample
+from .small_groups import withhold
 
 CLOCKS = {"order": "the order of the rows", "dates": "dates", "numbers": "numbers"}
 
@@ -157,6 +158,10 @@ def learn(
     x = table.x.to(available(options.device) or (table.x.device if table.x.is_cuda else home))
     backend = _kernels.choose(options, x.device, _pairs(x, len(x)))
     batch = Batch(x, table.keys, table.censored.cells if table.censored else None)
+    withheld = findings.Withheld([], [])
+    if options.keep_rows is False:
+        ordered = dict(listed(table.options.ordinal))
+        batch, withheld = withhold(batch, table.categorical, ordered, table.censored)
     try:
         model, noticed = fit(
             batch, table.categorical, table.censored, table.options, backend,
@@ -165,7 +170,10 @@ def learn(
     except TooManyCategories as error:
         column = table.names[int(error.column)]
         raise TooManyCategories(cast(int | str, column), error.count) from None
-    hints = [findings.UnusedContext(*table.unused)] if any(table.unused) else []
+    hints: list[Finding] = [findings.UnusedContext(*table.unused)] if any(table.unused) else []
+    if withheld.partly or withheld.wholly:  # it says what there is to say of scarce columns
+        others = (each for each in noticed if not isinstance(each, findings.ScarceColumns))
+        noticed = itertools.chain([withheld], others)
     model = model.replace(padded_by=table.padded_by)
     return Fitted(model, table.columns, options), itertools.chain(noticed, hints)
 

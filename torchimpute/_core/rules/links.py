@@ -10,6 +10,7 @@ from typing import Annotated, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from ..columnwise import totals_by
 from ..constants import WIDEST_COVARIANCE
 from ..parts import Form, Part
 from ..seeded import mix, some_rows, to_uniform, uniforms
@@ -37,7 +38,8 @@ class Links(Part):
     examples: Annotated[Tensor, Form("pairs", EXAMPLES)]  # values at the second end
 
     @classmethod
-    def fit(cls, values: Tensor, support: Support) -> Self | None:
+    def fit(cls, values: Tensor, support: Support, least: int = 1) -> Self | None:
+        """A pair of classes that fewer than `least` rows have counts as never seen."""
         atoms, width = (support.atoms < torch.inf).sum(1), support.n_classes
         columns = (atoms + ~support.closed > 1).nonzero()[:WIDEST_COVARIANCE, 0]
         columns = columns[atoms[columns].argsort(descending=True, stable=True)]
@@ -52,10 +54,14 @@ class Links(Part):
         found: list[tuple[Tensor, ...]] = []
         classes, cells = classes.cpu(), values[:, columns].cpu()
         for a, b in pairs:
-            if len(found) < 2 * MOST_LINKS and _tally(classes[:, a], classes[:, [b]], width).binds:
-                for given, fitted in (a, b), (b, a):
-                    link = _link(len(found), classes[:, [given, fitted]], cells[:, fitted], width)
-                    found.append((torch.tensor([[given, fitted]], device="cpu"), *link))
+            pair, own = classes[:, [a, b]], cells[:, [a, b]]
+            if len(found) >= 2 * MOST_LINKS or not _tally(pair[:, 0], pair[:, 1:], width).binds:
+                continue
+            if least > 1:
+                pair, own = _pooled(pair, own, width, least)
+            for given, fitted in [(0, 1), (1, 0)] if len(pair) else []:
+                link = _link(len(found), pair[:, [given, fitted]], own[:, fitted], width)
+                found.append((torch.tensor([(a, b)], device="cpu")[:, [given, fitted]], *link))
         if not found:
             return None
         ends, *rest = (torch.cat(part).to(values.device) for part in zip(*found, strict=True))
@@ -167,6 +173,18 @@ def _tally(one: Tensor, others: Tensor, width: int) -> Tally:
     absent = (common > by_class(ends[0], met.double())).any(1)
     flags = torch.stack(decisive, 1)
     return Tally(seen, counts, sizes, flags, absent | flags.flatten(1).any(1))
+
+
+def _pooled(classes: Tensor, cells: Tensor, width: int, least: int) -> tuple[Tensor, Tensor]:
+    """Two columns in the rows whose pair of classes is common, with its means for other values."""
+    both = (classes >= 0).all(1)
+    classes, cells = classes[both], cells[both]
+    keys = _key(0, classes[:, 0], classes[:, 1], width)
+    _, pair, counts = keys.unique(return_inverse=True, return_counts=True)
+    means = totals_by(pair, cells / counts[pair, None], len(counts))[pair]
+    means = means.round().where((cells == cells.round()).all(0), means)
+    common = counts[pair] >= least
+    return classes[common], means.where(classes == width - 1, cells)[common]
 
 
 def _link(number: int, classes: Tensor, cells: Tensor, width: int) -> tuple[Tensor, ...]:

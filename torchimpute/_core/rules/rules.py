@@ -46,11 +46,15 @@ class Rules(Part):
 
     @torch.inference_mode(False)  # they may be learnt during a draw, and outlive it
     @torch.no_grad()
-    def learn(self, encoding: Encoding, values: Tensor, z: Tensor) -> Self:
-        """With what makes a real answer in these rows. z has guesses at their gaps."""
-        support = Support.fit(values, encoding.numbers)
+    def learn(self, encoding: Encoding, values: Tensor, z: Tensor, least: int = 1) -> Self:
+        """With what makes a real answer in these rows. z has guesses at their gaps.
+
+        Whatever it stores rests on at `least` so many rows.
+        """
+        support = Support.fit(values, encoding.numbers, least)
         totals = find_totals(values, values.where(~values.isnan(), _expected(encoding, z)))
-        return self.replace(support=support, links=Links.fit(values, support), totals=totals)
+        totals = tuple(each for each in totals if each.witnesses(values) >= least)
+        return self.replace(support=support, links=Links.fit(values, support, least), totals=totals)
 
     def to_fill(self, x: Tensor) -> Tensor:
         """True at the gaps that are this stage's to fill."""

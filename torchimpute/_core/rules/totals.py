@@ -79,6 +79,11 @@ class Totals(Part):
             own[at, j] = exact.where(share > 1 - 1e-4, rounded[at, j].where(share < 1e-4, valid))
         return x.index_put((rows, columns), own)
 
+    def witnesses(self, x: Tensor) -> int:
+        """The fewest rows of x that have all the terms of an identity."""
+        lacking = x[:, self.columns].isnan().double() @ self.weights.abs().T
+        return int((lacking == 0).sum(0).min())
+
     def _amiss(self, x: Tensor) -> Tensor:
         """What each identity lacks, in units of its terms' deviations; (rows, identities)."""
         return (self.constants - x @ self.weights.T) / (self.weights * self.deviations).norm(dim=1)

@@ -131,10 +131,10 @@ class AlongTime(Estimator):
             shared=SharedPath(x.new_empty(0), x.new_empty(0, len(features))),
             groups=related_features(step_changes(y, seen, line).nan_to_num()),
         )
-        return model._learn(training.z, training.shown, keys, PASSES)
+        return model._learn(training, training.shown, PASSES)
 
     def refit(self, training: Training, stage: Stage) -> Self:
-        return self._learn(training.z, training.known, training.keys, REFIT_PASSES)
+        return self._learn(training, training.known, REFIT_PASSES)
 
     def predict(self, chunk: Chunk) -> Prediction:
         """The autoregression's fills and straight lines."""
@@ -173,10 +173,11 @@ class AlongTime(Estimator):
         distance = (1 / (1 / back + 1 / ahead)).contiguous()
         return torch.bucketize(distance, distance.new_tensor(self.edges)).byte() + distance.isinf()
 
-    def _learn(self, z: Tensor, observed: Tensor, keys: Keys, passes: int) -> Self:
+    def _learn(self, training: Training, observed: Tensor, passes: int) -> Self:
         """Learn the shared path anew, and carry on fitting the autoregression."""
-        model = self
-        if keys.clock.kind != "order" and (keys.unit != keys.unit[0]).any():
+        model, z, keys = self, training.z, training.keys
+        panel = keys.clock.kind != "order" and (keys.unit != keys.unit[0]).any()
+        if panel and training.options.keep_rows is not False:  # the path has a point for each stamp
             model = self.replace(shared=self._shared_path(z, observed, keys))
         rows = some_stretches(keys, self.step, FIT_STEPS, FIT_STEPS // 8)
         x, seen, line = self._points(z, observed, keys, rows)
