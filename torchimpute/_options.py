@@ -114,15 +114,20 @@ class Options:
         "Bytes of working memory for one call, besides the table, its result, 24 bytes a row, the "
         "reference and, in `fit`, a few copies of the reference.",
     )
-    progress: bool = _option(False, "Show a progress bar on long work.")
+    progress: bool | str = _option(
+        "auto", 'Show the progress of long work. "auto" does so in a terminal or a notebook.'
+    )
 
     def __post_init__(self) -> None:
         for name in HELP:
             object.__setattr__(self, name, _plain(getattr(self, name)))
         for name, choices in CHOICES.items():
             self._demand(name, getattr(self, name) in choices, f"use one of {choices}")
-        for name in ("standardize", "add_indicator", "progress", "causal", "snap"):
+        for name in ("standardize", "add_indicator", "causal", "snap"):
             self._demand(name, isinstance(getattr(self, name), bool), "use True or False")
+        for name in ("keep_rows", "progress"):
+            valid = isinstance(getattr(self, name), bool) or getattr(self, name) == "auto"
+            self._demand(name, valid, 'use True, False or "auto"')
         for name, least, most, rule in (
             ("n_neighbors", 1, MAX_NEIGHBORS, f"a whole number from 1 to {MAX_NEIGHBORS}"),
             ("max_reference", 1, math.inf, "a whole number of rows, at least 1"),
@@ -183,8 +188,6 @@ class Options:
         return self.time is not None or self.group is not None
 
     def _check_keep_rows(self) -> None:
-        valid = isinstance(self.keep_rows, bool) or self.keep_rows == "auto"
-        self._demand("keep_rows", valid, 'use True, False or "auto"')
         for name, usual in (("method", "auto"), ("n_neighbors", None)):
             if self.keep_rows is False and (value := getattr(self, name)) != usual:
                 raise ValueError(
@@ -226,6 +229,12 @@ def documents_options(front: Front) -> Front:
     )
     front.__doc__ = f"{inspect.cleandoc(front.__doc__ or '')}\n\nKeyword Args:\n{listed}"
     return front
+
+
+def with_present_defaults(pickled: dict[str, Any]) -> dict[str, Any]:
+    """Before `keep_rows` there was no progress="auto", and False was the default."""
+    older = "keep_rows" not in pickled and pickled.get("progress") is False
+    return pickled | {"progress": "auto"} if older else pickled
 
 
 def several(value: Any) -> tuple[Any, ...]:

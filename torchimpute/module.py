@@ -14,7 +14,7 @@ from ._core.batch import UNKNOWN_ROW
 from ._model import inspection, operator, saving
 from ._model.findings import Finding
 from ._model.fitted import Fitted, learn
-from ._options import Options, documents_options
+from ._options import Options, documents_options, with_present_defaults
 from ._runtime.devices import available
 from ._tables import reading
 from ._tables.arrays import Table, read_row_numbers
@@ -266,7 +266,7 @@ class Imputer(nn.Module):
         return state | {"_fitted": self._pack()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        options = Options(**vars(state["_options"]))  # with the defaults of any newer options
+        options = Options(**with_present_defaults(vars(state["_options"])))
         super().__setstate__({"draw": False} | state | {"_fitted": None, "_options": options})
         if state["_fitted"]:
             fitted = saving.unpickle(state["_fitted"], options)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from ._extras import require
-from ._options import HELP, Options, documents_options
+from ._options import HELP, Options, documents_options, with_present_defaults
 from ._tables import frames
 from .module import Imputer, fitted_of
 
@@ -58,7 +58,7 @@ class LLSImputer(TransformerMixin, BaseEstimator):
     device: Any = Options.device
     max_reference: int | None = Options.max_reference
     memory_limit: int | None = Options.memory_limit
-    progress: bool = Options.progress
+    progress: bool | str = Options.progress
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn the reference from X. y is ignored."""
@@ -94,7 +94,7 @@ class LLSImputer(TransformerMixin, BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """In format 1, which had no `time`, the marker was not among the options of `imputer_`."""
-        super().__setstate__(state)
+        super().__setstate__(with_present_defaults(state))
         if "imputer_" in state and "time" not in state:
             fitted = fitted_of(self.imputer_).replace(missing_values=self._markers())
             self.imputer_._adopt(fitted, fitted.model.device)

@@ -28,6 +28,7 @@ X[:, 3] = (X[:, 3] / 5).round() / 2  # in a file, whole numbers would get whole 
 EFFECTS = {
     "method": ("--method=rlls", {"method": "rlls"}),
     "n_neighbors": ("--n-neighbors=7", {"n_neighbors": 7}),
+    "keep_rows": ("--no-keep-rows", {"keep_rows": False}),
     "alpha": ("--alpha=50,500", {"alpha": [50, 500]}),
     "weights": ("--weights=uniform", {"weights": "uniform"}),
     "standardize": ("--no-standardize", {"standardize": False}),
@@ -51,7 +52,8 @@ def test_an_option_acts_as_in_the_library_and_is_saved(shell, name):
     base = {"method": "knn"} if name == "weights" else {}
     flags = [flag, *(f"--{key}={value}" for key, value in base.items())]
     wanted = Imputer(**base, **options).fit([X])(X)
-    assert not np.array_equal(wanted.round(3), torchimpute.impute(X, **base).round(3))
+    other = {"keep_rows": True} if name == "keep_rows" else base
+    assert not np.array_equal(wanted.round(3), torchimpute.impute(X, **other).round(3))
     np.save("in.npy", X)
     summary = shell("fill", "in.npy", "-o", "out.npy", *flags).err
     np.testing.assert_allclose(np.load("out.npy"), wanted, rtol=1e-6)

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, cast
 
@@ -12,12 +13,13 @@ from torch import Tensor
 
 from .. import _kernels, _notices
 from .._core.batch import Batch
-from .._core.columnwise import positions
+from .._core.columnwise import any_in_row, positions
 from .._core.encodings.encoding import TooManyCategories
 from .._core.encodings.outliers import tighter
 from .._core.runner import Runner
 from .._core.stage import Stage
 from .._options import Options, listed
+from .._runtime import progress
 from .._runtime.devices import available
 from .._tables import reading
 from .._tables.arrays import refuse_infinity
@@ -31,6 +33,8 @@ from .sample import sample
 from .small_groups import withhold
 
 CLOCKS = {"order": "the order of the rows", "dates": "dates", "numbers": "numbers"}
+LONG_CELLS = 2**16  # fewer are filled before their progress would be shown
+QUIET = nullcontext()
 
 
 class Fitted:
@@ -82,11 +86,14 @@ class Fitted:
     def complete(self, batch: Batch, seed: Tensor | None = None) -> Tensor:
         """The rows filled or, by a `seed`, drawn. Autograd follows the fill."""
         runners = self.runners(batch)
-        drawn = None if seed is None else sample(batch, runners, 1, seed)[0]
-        return gradients.complete(batch, runners, drawn)
+        with self._progress("filling", batch.x):
+            drawn = None if seed is None else sample(batch, runners, 1, seed)[0]
+            return gradients.complete(batch, runners, drawn)
 
     def explain(self, batch: Batch) -> predict.Explained:
-        return predict.explain(batch, self.runners(batch))
+        runners = self.runners(batch)
+        with self._progress("filling", batch.x):
+            return predict.explain(batch, runners)
 
     def draw(
         self, batch: Batch, n: int, generator: torch.Generator | None, start: int = 0
@@ -97,7 +104,16 @@ class Fitted:
         """
         device = generator.device if generator else torch.device("cpu")  # whose global one it is
         seed = torch.randint(2**62, (), generator=generator, device=device)
-        return sample(batch, self.runners(batch), n, seed, start)
+        runners = self.runners(batch)
+        with self._progress("drawing", batch.x, n):
+            return sample(batch, runners, n, seed, start)
+
+    def _progress(self, task: str, x: Tensor, copies: int = 1) -> AbstractContextManager[None]:
+        """It counts rows where each is passed over once, and counting them makes no GPU wait."""
+        if copies * x.numel() < LONG_CELLS or not progress.is_wanted(self.options.progress):
+            return QUIET
+        counted = x.is_cpu and copies == len(self.model.stages) == 1
+        return progress.shown(task, int(any_in_row(x.isnan()).sum()) if counted else 0)
 
     def runners(self, batch: Batch) -> list[Runner]:
         """Check the batch, and choose the device and the back end for each stage to fill it."""
@@ -163,10 +179,11 @@ def learn(
         ordered = dict(listed(table.options.ordinal))
         batch, withheld = withhold(batch, table.categorical, ordered, table.censored)
     try:
-        model, noticed = fit(
-            batch, table.categorical, table.censored, table.options, backend,
-            lasting=lasting, numbers=table.numbers, n_rows=table.n_rows,
-        )  # fmt: skip
+        with progress.shown("fitting") if progress.is_wanted(options.progress) else QUIET:
+            model, noticed = fit(
+                batch, table.categorical, table.censored, table.options, backend,
+                lasting=lasting, numbers=table.numbers, n_rows=table.n_rows,
+            )  # fmt: skip
     except TooManyCategories as error:
         column = table.names[int(error.column)]
         raise TooManyCategories(cast(int | str, column), error.count) from None

@@ -2,15 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._extras import require
 from .._options import MIN_MEMORY, Options
-from . import transfer
+from . import progress, transfer
 
 CPU_MEMORY = 2**28
 CPU_CHUNK = 2**25  # for each thread; beyond it, malloc gives pages back and faults them in again
@@ -79,28 +77,23 @@ def run_chunks(
     useful = _warm_heap(memory) if device.type == "cpu" else memory
     carrier = transfer.between(tables, device)
     started: deque[tuple[Tensor, transfer.Arrival]] = deque()
-    bar = None
-    if options.progress:
-        bar = require("tqdm", "progress").tqdm(total=total, unit=" rows", delay=1, leave=False)
-    with nullcontext() if bar is None else bar:
-        start, most = 0, total
-        while start < total:
-            rows, n_gaps = plan.chunk(start, row_bytes, min(memory, useful))
-            rows = rows[: max(1, most)]
-            try:
-                arrival = carrier.fetch(work(*carrier.send(tables, rows), n_gaps, memory))
-            except torch.OutOfMemoryError:
-                if len(rows) == 1 and memory < MIN_MEMORY:
-                    raise
-                most, memory = len(rows) // 2, max(memory, MIN_MEMORY) // 2
-                continue
-            started.append((rows, arrival))
-            start += len(rows)
-            while len(started) > (carrier.ahead if start < total else 0):
-                rows, arrival = started.popleft()
-                yield rows, arrival()
-                if bar is not None:
-                    bar.update(len(rows))
+    start, most = 0, total
+    while start < total:
+        rows, n_gaps = plan.chunk(start, row_bytes, min(memory, useful))
+        rows = rows[: max(1, most)]
+        try:
+            arrival = carrier.fetch(work(*carrier.send(tables, rows), n_gaps, memory))
+        except torch.OutOfMemoryError:
+            if len(rows) == 1 and memory < MIN_MEMORY:
+                raise
+            most, memory = len(rows) // 2, max(memory, MIN_MEMORY) // 2
+            continue
+        started.append((rows, arrival))
+        start += len(rows)
+        while len(started) > (carrier.ahead if start < total else 0):
+            rows, arrival = started.popleft()
+            yield rows, arrival()
+            progress.advance(len(rows))
 
 
 def collect(wholes: Sequence[Tensor], chunks: Iterator[tuple[Tensor, Sequence[Tensor]]]) -> None:

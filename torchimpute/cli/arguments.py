@@ -27,7 +27,7 @@ IN_A_SHELL = {  # what differs from the library
     "time": "Write --time date or --time date,hour; --time alone is True.",
     "censored": "Write below, lead=below or lead=below,0.3; it may be repeated.",
     "ordinal": "Write q1,q2 or size=low,mid,high; it may be repeated.",
-    "progress": "On in a terminal.",
+    "progress": 'With neither flag it is "auto".',
 }
 
 
@@ -247,6 +247,7 @@ def _encoding(text: str) -> str:
 COLUMNS: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "COLUMNS"}
 SPECIAL: dict[str, dict[str, Any]] = {
     "keep_rows": {"action": BooleanOptionalAction},
+    "progress": {"action": BooleanOptionalAction},
     "categorical": COLUMNS,
     "ordinal": {"type": _levels, "action": "extend", "metavar": "COLUMNS[=LEVELS]"},
     "memory_limit": {"type": partial(_size, kilo=1024), "metavar": "SIZE"},
