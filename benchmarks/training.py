@@ -1,4 +1,4 @@
-"""Does the layer help a network? The same small one, trained three ways with 30% of cells missing.
+"""Does the layer help a network? The same small one, trained four ways with 30% of cells missing.
 
 Usage: python benchmarks/training.py [--data FOLDER] [--seeds N]
 
@@ -16,7 +16,7 @@ from torch import nn
 
 from torchimpute import Imputer
 
-WAYS = "mean and mask", "fill once", "layer with draws"
+WAYS = "mean and mask", "fill once", "without rows", "layer with draws"
 EPOCHS, BATCH = 30, 64
 
 
@@ -51,9 +51,12 @@ def compare(table, seed):
     means = parts[0].nanmean(0)
     masked = [torch.cat([part.where(~part.isnan(), means), part.isnan()], 1) for part in parts]
     filled = [layer(part) for part in parts]
+    light = Imputer(keep_rows=False, add_indicator=True).fit(parts[0]).eval()
+    lightly = [light(part) for part in parts]
     ways = [
         (lambda: masked[0], *masked[1:]),
         (lambda: filled[0], *filled[1:]),
+        (lambda: lightly[0], *lightly[1:]),
         (lambda: layer.train()(parts[0]), *filled[1:]),
     ]
     found = (train(*way, y, y_validation, seed) for way in ways)

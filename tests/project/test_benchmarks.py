@@ -110,3 +110,15 @@ def test_the_lab_and_series_benchmarks_run(script, capsys):
     assert float(printed.splitlines()[2].split("|")[-2].strip(" %")) < 10, "false positives"
     assert "IterativeImputer, one round" in printed
     assert min(script("series").run(600, {"time": True})) > 0
+
+
+def test_sequences_on_a_folder(script, tmp_path, monkeypatch, capsys):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100, 12, 1)).cumsum(1) + 0.1 * rng.normal(size=(100, 12, 3))
+    gappy = np.where(rng.random(x.shape) < 0.3, np.nan, x)
+    np.savez(tmp_path / "walks.npz", X=gappy, y=x.mean((1, 2)) > 0)
+    monkeypatch.setattr(sys, "argv", ["sequences.py", str(tmp_path), "--seeds", "2"])
+    script("sequences").main()
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "walks" in line]
+    mean, last, layer = (float(row[2]) for row in rows)
+    assert layer < last < mean and all(float(row[3].split()[0]) > 0.9 for row in rows)

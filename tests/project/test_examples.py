@@ -54,8 +54,9 @@ def test_multiple_imputation(run):
     assert Path("draws.png").exists()
 
 
-def test_embeddings(run):
-    output = run("embeddings.py")
+def test_lightning_to_onnx(run):
+    output = run("lightning_to_onnx.py")
+    assert re.findall(r"for (\d+) steps", output) == ["40", "80"]
     assert figure("accuracy", output) > 0.85
     assert figure("ONNX Runtime agrees on", output) == 100
 
