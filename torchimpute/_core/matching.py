@@ -41,8 +41,7 @@ class Choices(NamedTuple):
 
         `strict` is (cells, 1), and says whether the fill and its variance can be relied on.
         """
-        z, order = z.sort(dim=1, stable=True)
-        shares = shares.gather(1, order) / shares.sum(1, keepdim=True)
+        values, z, shares = _distinct(values, z, shares)
         centre = (shares * z).sum(1, keepdim=True)
         spread = (shares * (z - centre).square()).sum(1, keepdim=True) + 1e-12 * whole[:, None]
         t, aim = (z - centre) / spread.sqrt(), (fill[:, None] - centre) / spread.sqrt()
@@ -71,11 +70,27 @@ class Choices(NamedTuple):
         scores = ndtri((cdf[:, :-1].double() / WHOLE).clamp(1e-12, 1 - 1e-12))
         covariance = ((-scores.square() / 2).exp() * t.diff(dim=1)).sum(1) / math.sqrt(2 * math.pi)
         response = (covariance / (scatter[:, 0] + TINY).sqrt()).clamp(0.5, 1)
-        return Choices(values.gather(1, order), cdf, response)
+        return Choices(values, cdf, response)
 
     def at(self, ranks: Tensor) -> Tensor:
         """The values at these quantiles; (cells, draws)."""
         return self.values.gather(1, pick(self.cdf, ranks))
+
+
+def _distinct(values: Tensor, z: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each value that has a share once, in the order of z, and padded by the last with no share.
+
+    Many donors have few values among them, and the matching takes time for each candidate.
+    """
+    last = z.where(shares > 0, -torch.inf).argmax(1, keepdim=True)
+    pairs = [own.where(shares > 0, own.gather(1, last)) for own in (values, z)]
+    z, order = pairs[1].sort(dim=1, stable=True)
+    place = (z.diff(dim=1, prepend=z[:, :1]) != 0).cumsum(1)
+    wanted = torch.arange(int(place.max()) + 1 if len(z) else 1, device=z.device)
+    ends = torch.searchsorted(place, wanted.repeat(len(z), 1), right=True) - 1
+    totals = cumulate(shares.gather(1, order) / shares.sum(1, keepdim=True)).gather(1, ends)
+    shares = totals.diff(dim=1, prepend=0 * totals[:, :1]).to(z.dtype) / WHOLE
+    return pairs[0].gather(1, order.gather(1, ends)), z.gather(1, ends), shares
 
 
 def _reach(values: Tensor, offered: Tensor, aim: Tensor) -> tuple[Tensor, Tensor]:

@@ -39,7 +39,7 @@ class Links(Part):
 
     @classmethod
     def fit(cls, values: Tensor, support: Support, least: int = 1) -> Self | None:
-        """A pair of classes that fewer than `least` rows have counts as never seen."""
+        """It keeps nothing of a pair of classes that fewer than `least` rows have."""
         atoms, width = (support.atoms < torch.inf).sum(1), support.n_classes
         columns = (atoms + ~support.closed > 1).nonzero()[:WIDEST_COVARIANCE, 0]
         columns = columns[atoms[columns].argsort(descending=True, stable=True)]
@@ -54,14 +54,11 @@ class Links(Part):
         found: list[tuple[Tensor, ...]] = []
         classes, cells = classes.cpu(), values[:, columns].cpu()
         for a, b in pairs:
-            pair, own = classes[:, [a, b]], cells[:, [a, b]]
-            if len(found) >= 2 * MOST_LINKS or not _tally(pair[:, 0], pair[:, 1:], width).binds:
-                continue
-            if least > 1:
-                pair, own = _pooled(pair, own, width, least)
-            for given, fitted in [(0, 1), (1, 0)] if len(pair) else []:
-                link = _link(len(found), pair[:, [given, fitted]], own[:, fitted], width)
-                found.append((torch.tensor([(a, b)], device="cpu")[:, [given, fitted]], *link))
+            if len(found) < 2 * MOST_LINKS and _binds(classes[:, [a, b]], width, least):
+                for given, fitted in (a, b), (b, a):
+                    pair = classes[:, [given, fitted]]
+                    link = _link(len(found), pair, cells[:, fitted], width, least)
+                    found.append((torch.tensor([[given, fitted]], device="cpu"), *link))
         if not found:
             return None
         ends, *rest = (torch.cat(part).to(values.device) for part in zip(*found, strict=True))
@@ -175,19 +172,24 @@ def _tally(one: Tensor, others: Tensor, width: int) -> Tally:
     return Tally(seen, counts, sizes, flags, absent | flags.flatten(1).any(1))
 
 
-def _pooled(classes: Tensor, cells: Tensor, width: int, least: int) -> tuple[Tensor, Tensor]:
-    """Two columns in the rows whose pair of classes is common, with its means for other values."""
-    both = (classes >= 0).all(1)
-    classes, cells = classes[both], cells[both]
-    keys = _key(0, classes[:, 0], classes[:, 1], width)
-    _, pair, counts = keys.unique(return_inverse=True, return_counts=True)
-    means = totals_by(pair, cells / counts[pair, None], len(counts))[pair]
-    means = means.round().where((cells == cells.round()).all(0), means)
-    common = counts[pair] >= least
-    return classes[common], means.where(classes == width - 1, cells)[common]
+def _binds(classes: Tensor, width: int, least: int) -> bool:
+    return bool(_without_rare(_tally(classes[:, 0], classes[:, 1:], width), least).binds)
 
 
-def _link(number: int, classes: Tensor, cells: Tensor, width: int) -> tuple[Tensor, ...]:
+def _without_rare(tally: Tally, least: int) -> Tally:
+    """For one link. A pair that is left out would pass for an absent one, so then only a class
+    that always has the same partner rules anything out."""
+    if (common := tally.counts >= least).all():
+        return tally
+    decisive = tally.decisive & (tally.sizes * tally.counts.sum().sqrt() > least - 0.5)
+    return Tally(
+        tally.seen[common], tally.counts[common], 0 * tally.sizes, decisive, decisive.any()
+    )
+
+
+def _link(
+    number: int, classes: Tensor, cells: Tensor, width: int, least: int
+) -> tuple[Tensor, ...]:
     """The last five fields of `Links`, for the link from one column of `classes` to the other."""
     tally, both = _tally(classes[:, 0], classes[:, 1:], width), (classes >= 0).all(1)
     cells, order = cells[both].sort(stable=True)
@@ -195,4 +197,11 @@ def _link(number: int, classes: Tensor, cells: Tensor, width: int) -> tuple[Tens
     cells = cells[_key(0, given, own, width).argsort(stable=True)]
     counts, shares = tally.counts.long(), 2 * torch.arange(EXAMPLES, device="cpu") + 1
     at = (counts.cumsum(0) - counts)[:, None] + counts[:, None] * shares // (2 * EXAMPLES)
-    return tally.sizes, tally.decisive, tally.seen + number * width**2, tally.counts, cells[at]
+    examples = cells[at]
+    if least > 1:  # means stand for the values that are not atoms
+        pair = torch.repeat_interleave(counts)
+        means = totals_by(pair, cells / counts[pair], len(counts))[:, None]
+        means = means.round() if cells.equal(cells.round()) else means
+        examples = means.where(tally.seen[:, None] % width == width - 1, examples)[counts >= least]
+    tally = _without_rare(tally, least)
+    return tally.sizes, tally.decisive, tally.seen + number * width**2, tally.counts, examples
