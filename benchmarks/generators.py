@@ -1,8 +1,11 @@
 """Seeded tables, for the benchmarks and the tests."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from scipy.signal import lfilter
+from scipy.special import ndtr
 
 
 def gappy(rows=80, columns=4, missing=0.2, seed=0):
@@ -104,3 +107,28 @@ def with_outages(x, share=0.1, length=12, seed=1):
 def with_gaps(x, share=0.2, rng=1):
     """An array with about `share` of its cells hidden at random. `rng` may be a seed."""
     return np.where(np.random.default_rng(rng).random(x.shape) < share, np.nan, x)
+
+
+class Proteins(NamedTuple):
+    """Log2 intensities, with a row for each protein, and the first condition's samples first."""
+
+    readings: np.ndarray  # NaN where they were lost
+    truth: np.ndarray
+    change: np.ndarray  # (proteins,) from the first condition to the second
+    switched: np.ndarray  # (proteins,) 1 if it is off in the first, -1 if in the second, else 0
+
+
+def proteins(samples, rows=3000, softness=0.8, seed=0, changed=0.1):
+    """Two conditions of so many samples. The lowest fifth of the values is lost, and 2% at random.
+
+    Some proteins change 2 to 6 times, and 2%, all of the upper half, are off in one condition.
+    """
+    rng, condition = np.random.default_rng(seed), np.repeat([-0.5, 0.5], samples)
+    level, kind, sign = rng.normal(22, 2, rows), rng.random(rows), rng.choice([-1, 1], rows)
+    change = sign * rng.uniform(1, 2.5, rows) * (kind < changed)
+    switched = sign * ((kind > 0.96) & (level > 22))
+    noise = rng.normal(size=(rows, 2 * samples)) * 0.35 * rng.lognormal(0, 0.3, (rows, 1))
+    truth = level[:, None] + np.outer(change, condition) + noise
+    truth[np.outer(switched, condition) < 0] = -np.inf
+    lost = rng.random(truth.shape) < np.maximum(ndtr((20.3 - truth) / softness), 0.02)
+    return Proteins(np.where(lost, np.nan, truth), truth, change, switched)

@@ -65,6 +65,8 @@ def describe(finding: Finding, names: Sequence[Label], shell: bool = False) -> s
             return (
                 f"No value is known in {counted(count, 'row')}, where the fills are column means."
             )
+        case findings.RowsLeft(count):
+            return f"Left unfilled: {counted(count, 'row')} with no reading at all."
         case findings.ColumnsApart(pairs, example):
             return (
                 f"The reference has {counted(pairs, 'pair')} of columns that are never seen "

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from . import _notices, _portable
 from ._core.batch import UNKNOWN_ROW
 from ._model import inspection, operator, saving
-from ._model.findings import Finding
+from ._model.findings import Finding, RowsLeft
 from ._model.fitted import Fitted, learn
 from ._options import Options, documents_options, with_present_defaults
 from ._runtime.devices import available
@@ -92,8 +92,14 @@ class Imputer(nn.Module):
         seeded uniform sample of `max_reference` rows is then kept, 100,000 by default.
         """
         table = reading.prepare(x, observed, self._options, "x", lengths=lengths)
+        return self._fit(table)
+
+    def _fit(self, table: reading.Prepared, every_row: bool = False) -> Self:
+        """`every_row` is filled where a model is to be fed, even one that has no reading."""
         fitted, noticed = learn(table, self._options, self._device)
-        _warn(fitted, noticed, table, table.x)
+        if every_row:
+            fitted = fitted.replace(fitted.model.replace(leaves_empty_rows=()))
+        _warn(fitted, noticed, table, table.x, _for_writing(fitted, table.whole))
         self._adopt(fitted, fitted.model.device)
         return self
 
@@ -134,7 +140,9 @@ class Imputer(nn.Module):
         found, gaps = fitted_of(self).explain(table.asked.numbered(own)), table.gaps
         return Explanation(
             values=table.filled(found.values),
-            std=table.cells(found.std, 0.0),
+            std=table.cells(
+                found.std if isinstance(table, Table) else table.blanked(found.std), 0.0
+            ),
             missing=table.cells(table.written(found.values), False),
             neighbors=table.rows(found.neighbors),
             alpha=table.cells(found.alpha, torch.nan),
@@ -198,7 +206,7 @@ class Imputer(nn.Module):
         if torch.jit.is_tracing():
             raise RuntimeError(NO_TORCHSCRIPT)
         fitted = fitted_of(self)
-        table = fitted.read(x, observed, lengths)
+        table = _for_writing(fitted, fitted.read(x, observed, lengths))
         if not fitted.donors:
             return table, None
         if rows is not None:
@@ -311,15 +319,27 @@ def impute(
         table = reading.prepare(reference, None, chosen, "reference")
     fitted, noticed = learn(table, chosen, home, lasting=False)
     rows = table.whole if reference is None else fitted.read(x, observed, lengths)
+    rows = _for_writing(fitted, rows)
     padding = rows.padding if isinstance(rows, Table) else None
-    _warn(fitted, noticed, table, rows.x if padding is None else rows.x[: len(padding)][~padding])
+    real = rows.x if padding is None else rows.x[: len(padding)][~padding]
+    _warn(fitted, noticed, table, real, rows)
     return rows.filled(fitted.complete(rows.asked), chosen.add_indicator)
 
 
+def _for_writing(fitted: Fitted, rows: Table | Frame) -> Table | Frame:
+    return rows if isinstance(rows, Table) else fitted.for_writing(rows, "frames")
+
+
 def _warn(
-    fitted: Fitted, noticed: Iterable[Finding], table: reading.Prepared, rows: Tensor
+    fitted: Fitted,
+    noticed: Iterable[Finding],
+    table: reading.Prepared,
+    rows: Tensor,
+    written: Table | Frame,
 ) -> None:
     """Warn of what the fit noticed, and of empty ones among the `rows` that are to be filled."""
     if fitted.model.clock is None and fitted.model.side is None:
         noticed = itertools.chain(noticed, inspection.empty_rows(rows))
+    if isinstance(written, Frame) and written.left is not None and written.left.any():
+        noticed = itertools.chain(noticed, [RowsLeft(int(written.left.sum()))])
     _notices.warn(noticed, table.names, passed(table.columns or ()))

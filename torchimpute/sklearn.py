@@ -8,7 +8,7 @@ import numpy as np
 
 from ._extras import require
 from ._options import HELP, Options, documents_options, with_present_defaults
-from ._tables import frames
+from ._tables import frames, reading
 from .module import Imputer, fitted_of
 
 require("sklearn", "sklearn")
@@ -66,7 +66,8 @@ class LLSImputer(TransformerMixin, BaseEstimator):
         imputer = Imputer(**options | {"missing_values": self._markers()})
         if frames.is_frame(X):
             validate_data(self, X, skip_check_array=True)
-        self.imputer_ = imputer.fit(self._checked(X, reset=True))
+        table = self._checked(X, reset=True)
+        self.imputer_ = imputer._fit(reading.prepare(table, None, imputer._options, "x"), True)
         return self
 
     def transform(self, X: Any) -> Any:

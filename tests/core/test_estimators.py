@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from generators import walks
+from generators import proteins, walks
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from torchimpute import Imputer, _kernels
@@ -30,6 +30,7 @@ def keyed(rows, gaps):
 
 
 ROWS, WIDE = keyed(90, 0.1), walks(30, 40, 0.003).double()
+SAMPLES = torch.tensor(proteins(3, 200).readings - 22) / 2
 # For each case: the estimator's name, the options, the table, and the kernel that it may use.
 CASES = {
     "gaussian": ("gaussian", {}, ROWS, "condition"),
@@ -42,6 +43,7 @@ CASES = {
     "unit_levels": ("unit_levels", {"group": 6}, ROWS, None),
     "censored": ("censored", {"censored": "below"}, ROWS, None),
     "censored_wide": ("censored", {"censored": "below"}, walks(8, 260, 0.1).double(), None),
+    "replicates": ("replicates", {"censored": "below"}, SAMPLES, None),
     "censored_units": ("censored", {"censored": "below", "group": 6}, ROWS, None),
 }
 
@@ -160,7 +162,8 @@ def test_it_runs_on_another_device(case):
     def fake(tensor):
         return mode.from_tensor(tensor.to("meta"))
 
-    chunk = chunk._replace(z=fake(chunk.z), observed=fake(chunk.observed))
+    batch = chunk.batch._replace(x=fake(chunk.batch.x))
+    chunk = chunk._replace(batch=batch, z=fake(chunk.z), observed=fake(chunk.observed))
     chunk, estimator = chunk._replace(encoding=chunk.encoding.map(fake)), case.estimator.map(fake)
     with mode:
         assert estimator.predict(chunk).estimates.device.type == "meta"

@@ -188,9 +188,8 @@ def test_zeros_in_columns_chosen_by_a_pattern(shell):
         "below",
     )
     filled = pd.read_csv("out.txt", sep="\t")
-    assert (filled[list(table)] > 0).all().all() and (
-        filled["peptides"] == np.arange(300) % 4
-    ).all()
+    assert (filled[list(table)] > 0).eq(table.any(axis=1), axis=0).all().all()
+    assert (filled["peptides"] == np.arange(300) % 4).all()
     assert "." not in Path("out.txt").read_text()
 
 

@@ -160,13 +160,15 @@ def test_a_combination_works_or_is_refused_by_name(seed, tmp_path, monkeypatch, 
     # A frame's column of nothing but ones and gaps is a tick box, and keeps its gaps.
     ticks = ((frame == 1) | ~observed).all().to_numpy() & ((~observed).sum(0) >= 3)
     ticks &= ~frame.columns.isin(declared) & (front not in ("array", "tensor"))
+    empty = ~observed[:, ~ticks & ~frame.columns.isin(["when", "who"])].any(1, keepdims=True)
+    may_stay = empty & ("censored" in options and front not in ("array", "tensor", "sklearn"))
     for values in map(as_array, completions):
-        assert np.isfinite(values[:, ~ticks]).all()
+        assert (np.isfinite(values) | may_stay)[:, ~ticks].all()
         assert (np.nan_to_num(values, nan=MARKER) == MARKER)[~observed & ticks].all()
         assert (values == frame.to_numpy())[observed].all()
         for name in declared:
             j = frame.columns.get_loc(name)
-            assert np.isin(values[:, j], frame[name][observed[:, j]]).all(), name
+            assert np.isin(values[~may_stay[:, 0], j], frame[name][observed[:, j]]).all(), name
 
 
 @pytest.fixture(

@@ -106,9 +106,11 @@ def test_trust_on_a_real_table(script):
 def test_the_lab_and_series_benchmarks_run(script, capsys):
     script("lab").dropout(small=True)
     script("lab").width(small=True)
+    script("lab").coverage(small=True)
+    script("lab").discoveries(small=True)
     printed = capsys.readouterr().out
     assert float(printed.splitlines()[2].split("|")[-2].strip(" %")) < 10, "false positives"
-    assert "IterativeImputer, one round" in printed
+    assert "IterativeImputer, one round" in printed and "4 against 4, soft" in printed
     assert min(script("series").run(600, {"time": True})) > 0
 
 

@@ -29,6 +29,7 @@ class Training:
     options: Options
     backend: Backend
     lasting: bool  # whether the model will be asked for more than this table's fills
+    given: Tensor | None = None  # x with its outliers
 
     def replace(self, **fields: object) -> "Training":
         return dataclasses.replace(self, **fields)  # type: ignore[arg-type]

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._core.batch import Keys, Limits
 from .._core.columnwise import extremes, quantiles
 from .._core.constants import FEWEST_CELLS, ROUNDING
 from .._core.encodings.outliers import for_later_rows, tighter, unbounded
@@ -17,6 +18,7 @@ from .methods import Method
 
 EXACT = 0.15  # in deviations: the error under which other columns determine a column
 PILE = 2  # more values than this at an end of a column mark a natural limit
+HEAP = 3  # empty rows for each row of one reading; with more, the limit is not why they are empty
 
 
 def with_final_bounds(
@@ -62,6 +64,20 @@ def with_rules(stage: Stage, training: Training, method: Method) -> Stage:
         rules = rules.learn(stage.encoding, x.double(), guessed, least)
     stage = stage.replace(rules=rules)
     return stage.replace(rules=stage.rules_for_draws.replace(snap=True)) if options.snap else stage
+
+
+def where_empty_rows_stay(x: Tensor, keys: Keys | None, limits: Limits | None) -> tuple[str, ...]:
+    """Where a censored table's rows without a reading get no fill, which would be made up.
+
+    They get one if a limit was given, or if their unit tells of them. In a frame they also do
+    where they are the tail of the rows with few readings: samples that were under every limit.
+    """
+    if limits is None or keys is not None or x.shape[1] == 1 or limits.limit.isfinite().any():
+        return ()
+    readings = (~x.isnan()).sum(1)
+    none, one = (int((readings == count).sum()) for count in (0, 1))
+    each_is_lost = bool(limits.side.all()) and bool((x.isnan().sum(0) > none).all())
+    return ("files",) if each_is_lost and 0 < none <= HEAP * one else ("files", "frames")
 
 
 def _widened(stage: Stage, validation: Validation, training: Training) -> Stage:

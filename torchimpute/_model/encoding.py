@@ -55,7 +55,9 @@ def plain_training(
             return runs.runs(x, batch.keys, HIDDEN_SHARE, runs.sample_size(width))
         return copy_masking.alike(x, HIDDEN_SHARE, sample_size(width), empty_rows=False)
 
-    return Training(batch._replace(x=x), numbers, limits, encoding, hide, options, backend, lasting)
+    return Training(
+        batch._replace(x=x), numbers, limits, encoding, hide, options, backend, lasting, batch.x
+    )
 
 
 def with_logs(training: Training) -> Training:

@@ -31,6 +31,13 @@ class EmptyRows(Finding):
 
 
 @dataclass(frozen=True)
+class RowsLeft(Finding):
+    """Of a censored table, since they have no reading."""
+
+    count: int
+
+
+@dataclass(frozen=True)
 class Outliers(Finding):
     columns: list[int]
 

@@ -17,7 +17,7 @@ from .._core.training import Training
 from .._core.validation import Validation
 from .._options import Options
 from . import inspection
-from .constraints import with_far_readings, with_final_bounds, with_rules
+from .constraints import where_empty_rows_stay, with_far_readings, with_final_bounds, with_rules
 from .encoding import plain_training
 from .findings import Finding
 from .methods import Method, methods
@@ -61,6 +61,7 @@ def fit(
     model = Model(
         tuple(stages), summary, batch.keys.clock if batch.keys else None, n_rows, outlying
     )
+    model = model.replace(leaves_empty_rows=where_empty_rows_stay(given, batch.keys, limits))
     return model, inspection.inspect(given, codes, fits)
 
 
@@ -69,7 +70,7 @@ def fit_stage(method: Method, training: Training) -> inspection.Fit:
         training.encoding, Marginals.fit(training), (), None, Rules(training.encoding.bounds)
     )
     for kind in method.estimators:
-        if kind.applies(training):
+        if (method.blended or not stage.estimators) and kind.applies(training):
             stage = stage.adding(kind.fit(training, stage))
     validation = None
     if method.blended:

@@ -25,6 +25,7 @@ from .._tables import reading
 from .._tables.arrays import refuse_infinity
 from .._tables.columns import Column, Label, used
 from .._tables.embedding import Encoder
+from .._tables.frames import Frame
 from . import findings, gradients, predict
 from .findings import Finding
 from .fit import fit
@@ -82,6 +83,14 @@ class Fitted:
                 if column.role == "category" and (column.categories or j not in levels):
                     levels[j] = torch.arange(len(column.categories)).to(summary.mean)
             return Encoder(summary.mean, summary.deviation, dict(sorted(levels.items())))
+
+    def for_writing(self, rows: Frame, place: str) -> Frame:
+        """The frame, with what its censored columns keep to in "frames" or in "files"."""
+        if self.model.side is None:
+            return rows
+        said = rows.x if rows.limits is None else rows.x.fmin(rows.limits)  # "<0.3" is a reading
+        left = said.isnan().all(1) if place in self.model.leaves_empty_rows else None
+        return rows._replace(settings=self.read.settings, left=left)
 
     def complete(self, batch: Batch, seed: Tensor | None = None) -> Tensor:
         """The rows filled or, by a `seed`, drawn. Autograd follows the fill."""

@@ -10,6 +10,7 @@ from .._estimators.censored.encoding import for_censored
 from .._estimators.censored.estimator import Censored
 from .._estimators.neighbors.estimator import Neighbors
 from .._estimators.neighbors.fitting import GUESSERS
+from .._estimators.replicates.estimator import Replicates
 from .._estimators.temporal.estimator import AlongTime
 from .._estimators.units import UnitLevels
 from .._options import Options
@@ -20,12 +21,12 @@ class Method(NamedTuple):
     estimators: list[type[Estimator]]  # those that apply are fitted, in this order
     encoding: list[Callable[[Training], Training]]  # what it changes in the plain one
     published: bool = False  # then no cell is an outlier, and fills have no bounds by default
-    blended: bool = True  # or else its one estimator answers alone
+    blended: bool = True  # or else the first estimator that applies answers alone
 
 
 DEFAULT = Method([*GUESSERS, Neighbors, AlongTime, UnitLevels], [with_logs, with_scores])
 PUBLISHED = Method([Neighbors, AlongTime, UnitLevels], [with_scores], published=True)
-CENSORED = Method([Censored], [for_censored], blended=False)
+CENSORED = Method([Replicates, Censored], [for_censored], blended=False)
 
 
 def methods(options: Options, limits: Limits | None) -> list[Method]:

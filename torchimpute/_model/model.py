@@ -49,6 +49,7 @@ class Model(Part):
     outlying: tuple[int, ...] = ()  # the columns in which that table had outliers
     # What may pad a series at its ends: "nan", and "zero" unless that table had rows of zeros.
     padded_by: tuple[str, ...] = ()
+    leaves_empty_rows: tuple[str, ...] = ()  # in "files" and in "frames"; with `censored` only
 
     def named_sizes(self) -> dict[str, int]:
         return {"columns": len(self.encoding.first)}

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from .caller import warn_caller
 from .columns import Column, Label, by_reason, label, listing
 from .contents import Contents
 from .series import fill_series, like, narwhals
+from .settings import Setting
 
 FRAMES = ("pandas.DataFrame", "polars.DataFrame", "pyarrow.Table", "pyarrow.RecordBatch")
 
@@ -54,6 +56,9 @@ class Frame(NamedTuple):
     source: Any  # the whole frame
     keys: Keys | None = None
     limits: Tensor | None = None
+    # For writing censored columns: what the options say of each, and the rows that get no fill.
+    settings: Sequence[Setting] = ()
+    left: Tensor | None = None
 
     @property
     def asked(self) -> Batch:
@@ -71,9 +76,9 @@ class Frame(NamedTuple):
         """The frame with `values` at its gaps. No other cell passes through a float."""
         missing, written = self.x.isnan().numpy().T, self.written(values).numpy().T
         changed = [
-            fill_series(series, column, np.flatnonzero(gaps), fills[gaps])
-            for series, column, gaps, fills in zip(
-                self.series, self.columns, written, values.numpy().T, strict=True
+            fill_series(series, column, np.flatnonzero(gaps), fills[gaps], setting)
+            for series, column, gaps, fills, setting in zip_longest(
+                self.series, self.columns, written, values.numpy().T, self.settings
             )
             if gaps.any()
         ]
@@ -88,7 +93,11 @@ class Frame(NamedTuple):
 
     def written(self, values: Tensor) -> Tensor:
         """True at the gaps that `values` fills."""
-        return self.x.isnan() & ~values.isnan()
+        return self.x.isnan() & ~self.blanked(values).isnan()
+
+    def blanked(self, cells: Tensor) -> Tensor:
+        """With NaN in the rows that are left as they are."""
+        return cells if self.left is None else cells.masked_fill(self.left[:, None], torch.nan)
 
     def cells(self, result: Tensor, blank: float) -> Any:
         """A frame with one result for each cell, and `blank` in the columns that are not used."""

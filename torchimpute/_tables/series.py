@@ -11,6 +11,7 @@ import numpy as np
 from .._extras import require
 from . import widening
 from .columns import Column, Label, label
+from .settings import Setting
 
 
 def narwhals() -> ModuleType:
@@ -76,7 +77,9 @@ def levels_of(series: Any) -> tuple[Sequence[Any], bool]:
     return levels, cells.type.ordered
 
 
-def fill_series(series: Any, column: Column, rows: np.ndarray, fills: np.ndarray) -> Any:
+def fill_series(
+    series: Any, column: Column, rows: np.ndarray, fills: np.ndarray, setting: Setting | None
+) -> Any:
     """`series` with `fills` at `rows`, in its own dtype if that can hold them, else in a wider."""
     nw, dtype = narwhals(), series.dtype
     if column.categories:
@@ -95,6 +98,11 @@ def fill_series(series: Any, column: Column, rows: np.ndarray, fills: np.ndarray
         known = series.drop_nulls().to_list()
         if all(isinstance(value, Decimal) and value.is_finite() for value in known):
             dtype = nw.Decimal(scale=max(0, *(-value.as_tuple().exponent for value in known)))
+    if setting and setting.limit is not None and (dtype.is_integer() or dtype.is_decimal()):
+        # Rounding must not carry a censored fill onto its limit, or past it.
+        steps = (1 if setting.side == "below" else -1) * 10.0 ** getattr(dtype, "scale", 0)
+        last = np.ceil(round(setting.limit * steps, 6)) - 1
+        fills = np.where(fills * steps > last, last / steps, fills)
     return _fill_numbers(series, dtype, rows, fills)
 
 

@@ -101,7 +101,7 @@ def _parser() -> Parser:
     fill.add_argument("--only", **COLUMNS, help="fill only these; the others still inform")
     add = fill.add_mutually_exclusive_group().add_argument
     add("--std", action="store_true", help="append NAME_std, each fill's standard deviation")
-    add("--draws", type=_count, metavar="N", help="stack N random completions, numbered in `draw`")
+    add("--draws", type=_count, metavar="N", help="write a random completion, or stack N of them")
     fill.add_argument("--seed", type=_count, help="makes the draws repeatable")
 
     fit = command("fit", "-o MODEL ", "Learn from a file once, to fill later files with --model.")

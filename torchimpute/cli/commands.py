@@ -23,7 +23,7 @@ from .._extras import require
 from .._model import saving
 from ..evaluation import KINDS, run_holdout
 from . import folders, learning, output, summary
-from .filling import BatchFiller, Tally
+from .filling import BatchFiller, Tally, stacks
 from .formats import format_of, open_source, suffix_of
 from .formats.packed import CODECS, packing
 from .formats.parquet import ParquetData
@@ -53,9 +53,9 @@ def _fill(source: Source, flags: Namespace) -> list[str] | None:
         raise ValueError("--seed goes with --draws N, and N is at least 1")
     kind = format_of(flags.output, source)
     resolve(flags.only, source.names, "--only")
-    copied = kind is type(source) and not flags.draws  # rather than written anew
+    copied = kind is type(source) and not stacks(flags)  # rather than written anew
     _check_output(source, flags, copied)
-    in_parts = copied and Path(flags.output).suffix.lower() not in CODECS
+    in_parts = copied and not flags.draws and Path(flags.output).suffix.lower() not in CODECS
     if isinstance(source, ParquetData) and in_parts and folders.has_ranks(source, flags.output):
         tally = folders.fill_on_ranks(source, flags, partial(_filler, source, flags))
     elif isinstance(source, ParquetData) and in_parts and source.path.is_dir():
@@ -92,7 +92,8 @@ def _fill_file(source: Source, flags: Namespace, kind: type[Source] | None) -> T
             kind.write(tables, io.BytesIO(), suffix, source)
     if flags.draws:
         flags.seed = secrets.randbelow(10**9) if flags.seed is None else flags.seed
-        source.notes.append(f"The output stacks {flags.draws:,} such draws (--seed {flags.seed}).")
+        what = f"stacks {flags.draws:,} such draws" if stacks(flags) else "is one random draw"
+        source.notes.append(f"The output {what} (--seed {flags.seed}).")
 
     def write(filler: BatchFiller) -> None:
         with output.new_file(flags.output, readers) as plain, packing(plain, flags.output) as file:

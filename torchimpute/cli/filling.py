@@ -37,6 +37,7 @@ class Tally:
     fallbacks: int = 0
     left: int = 0  # gaps in runs past --max-gap
     kept: int = 0  # gaps that hold a formula or a declared code, or are merged cells
+    empty: int = 0  # rows of a censored table that have no reading
     cells: Counter[str] = field(default_factory=Counter)  # the fills in each column
     far: Counter[str] = field(default_factory=Counter)  # its batches with values far from the fit's
 
@@ -70,8 +71,8 @@ class BatchFiller:
         self._indicated = filled if fitted.options.add_indicator else []
         self.added = {f"{self.names[j]}_std": pa.float64() for j in self._with_std}
         self.added |= {frames.indicator_name(self.names[j]): pa.bool_() for j in self._indicated}
-        self.added |= {DRAW: pa.int64()} if flags.draws else {}
-        self.begin()
+        self.added |= {DRAW: pa.int64()} if stacks(flags) else {}
+        self.begin(1 if flags.draws else 0)
 
     def begin(self, draw: int = 0) -> None:
         """Go to the file's first row, for the fills or for a draw, which counts from 1."""
@@ -88,15 +89,16 @@ class BatchFiller:
                 windows.take(len(table)) if windows else self._solve(rows.asked, self.tally.rows)
             )
         values, std, fallback = found
-        gaps = rows.x.isnan().numpy() & self._written
+        std, gaps = rows.blanked(std), rows.x.isnan().numpy() & self._written
         wanted = gaps if kept is None else gaps & ~kept
         missing, filled = rows.written(values).numpy() & wanted, rows.filled(values, warn=False)
         places = zip(self.names, map(np.flatnonzero, missing.T), strict=True)
         changes = [(n, at, filled[n].take(at).combine_chunks()) for n, at in places if len(at)]
         fallbacks = int((fallback.numpy() & missing.any(1)).sum())
-        left, protected = int((wanted & ~missing).sum()), int((gaps & ~wanted).sum())
+        empty = np.zeros(len(table), bool) if rows.left is None else rows.left.numpy()
+        left, protected = int((wanted & ~missing)[~empty].sum()), int((gaps & ~wanted).sum())
         cells = Counter({name: len(at) for name, at, _ in changes})
-        self.tally += Tally(len(table), fallbacks, left, protected, cells)
+        self.tally += Tally(len(table), fallbacks, left, protected, int(empty.sum()), cells)
         if self.progress is not None:
             self.progress.update(len(table))
         added = [std[:, j].numpy() for j in self._with_std]
@@ -127,7 +129,8 @@ class BatchFiller:
                     warnings.warn(other, stacklevel=1)
 
     def _read(self, table: pa.Table) -> frames.Frame:
-        return self.fitted.read.frame(frames.wrap(table), self.columns, "the file")
+        rows = self.fitted.read.frame(frames.wrap(table), self.columns, "the file")
+        return self.fitted.for_writing(rows, "files")
 
     @cached_property
     def places(self) -> dict[str, int]:
@@ -143,7 +146,14 @@ class BatchFiller:
             sizes = torch.stack([low, middle - low]).abs()
             least = sizes.where(sizes > 0, torch.inf).amin(0).nan_to_num(posinf=1.0)
             values = (10 ** (least.log10().floor() - 2)).where(model.side != 0, values)
+            given = [own.limit or torch.nan for own in self.fitted.read.settings]
+            values = torch.cat([values, values.new_tensor([given])])  # so none is rounded past
         return dict(zip(self.names, map(places, values.T.cpu().numpy()), strict=True))
+
+
+def stacks(flags: Namespace) -> bool:
+    """Whether the output holds several completions. A single draw is a filled file like any."""
+    return (flags.draws or 0) > 1
 
 
 def places(values: np.ndarray) -> int:

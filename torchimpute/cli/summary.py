@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from .. import _notices
-from .._model.findings import FarReadings, Finding
+from .._model.findings import FarReadings, Finding, RowsLeft
 from .._tables.columns import (
     FLAGS,
     FREE_TEXT,
@@ -38,6 +38,8 @@ def filled(tally: Tally, names: list[str]) -> list[str]:
     lines += [f"  {name}{count.rjust(width - len(name))}" for name, count in counts.items()]
     if tally.left:
         lines.append(f"Left unfilled: {counted(tally.left, 'cell')} in runs past --max-gap.")
+    if tally.empty:
+        lines += findings([RowsLeft(tally.empty)], names)
     if tally.kept:
         lines.append(
             f"Left unfilled: {counted(tally.kept, 'cell')} with a formula, merge or declared code."

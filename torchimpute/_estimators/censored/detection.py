@@ -137,10 +137,16 @@ class DetectionLearner:
         learnt = Detection(self.side, limit, softness, random.where(self.estimated, 1.0))
         return learnt.for_cells(self.given)
 
-    def step(self, mean: Tensor, variance: Tensor, gaps: Tensor) -> Self:
-        """Climb the likelihood of the pattern, given the cavities N(mean, variance) at `gaps`."""
+    def step(
+        self, mean: Tensor, variance: Tensor, gaps: Tensor, counts: Tensor | None = None
+    ) -> Self:
+        """Climb the likelihood of the pattern, given the cavities N(mean, variance) at `gaps`.
+
+        A cell may stand for several, or for a fraction of one, by its `counts`.
+        """
         scores = self._scores(mean, variance, gaps)  # (features, rows, 3)
-        information, gradient = scores.mT @ scores, scores.sum(1)
+        counted = scores if counts is None else scores * counts.T[..., None]
+        information, gradient = counted.mT @ scores, counted.sum(1)
         # A few values always fit a hard limit best, so each column with gaps leans against one.
         lean = 1 / (1 + (self._parameters()[1] / SOFTEST_HARD).square())
         gradient[:, 1] += lean * (gaps.any(0) & self.estimated)

@@ -27,6 +27,7 @@ from ..._core.parts import Form
 from ..._core.seeded import mix, uniforms
 from ..._core.stage import Answer, Stage
 from ..._core.training import Training
+from .cells import Cells, cell_limits
 from .detection import DAMPING, Detection
 from .learning import learn
 from .tail import Tail
@@ -52,12 +53,8 @@ class Censored(Estimator):
     @classmethod
     def fit(cls, training: Training, stage: Stage) -> Self:
         """It restores the hidden cells itself, so `refit` has nothing to do."""
-        assert training.limits is not None
-        encoding, rows, keys = training.encoding, training.some_rows, training.batch.keys
-        z, observed, cells = training.z[rows], training.known[rows], training.batch.limits
-        side, limit = (own.to(z.device) for own in training.limits[:2])
-        limits = None if cells is None else encoding.place(cells[rows])
-        side, limit = side[encoding.source] * (encoding.scale > 0), encoding.place(limit[None])[0]
+        rows, keys = training.some_rows, training.batch.keys
+        z, observed, side, limit, limits = Cells.of(training)
         hidden = observed & ~training.shown[rows]
         model, detection, gain, cavity = learn(z, observed, hidden, side, limit, limits)
         for_cells = detection.for_cells(limits)
@@ -114,8 +111,8 @@ class Censored(Estimator):
         z = chunk.z
         observed = chunk.observed
         n_gaps = self._n_gaps(chunk)
-        cells = chunk.batch.limits
-        detection = self.detection.for_cells(None if cells is None else chunk.encoding.place(cells))
+        limits = cell_limits(chunk.batch, chunk.encoding, self.detection.side)
+        detection = self.detection.for_cells(limits)
         sites = Sites(torch.zeros_like(z), torch.zeros_like(z))
         for _ in range(self.sweeps):
             cavity = self.model.gap_cavities(z, observed, n_gaps, sites)

@@ -1,0 +1,1 @@
+"""Censored tables as instruments write them, with features as rows and samples as columns."""
