@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 import warnings
+from collections import defaultdict
 from itertools import product
 from pathlib import Path
 
@@ -87,7 +88,7 @@ def discoveries(small: bool) -> None:
             )
             scores.append([tested(each, table) for each in completed])
         means = np.mean(scores, 0)
-        name = f"{samples} against {samples}, {'soft' if softness > 0.1 else 'hard'}"
+        name = _design(samples, softness)
         tests.append([name, *("{:.1%}, {:.0%}, {:.0f}".format(*each) for each in means[:3])])
         biases.append([name, *(f"{means[j, 4]:+.2f}" for j in (2, 0, 3, 4, 1))])
     print(markdown(["samples, limit", "one draw", "down-shifted normal", "fills"], tests))
@@ -95,9 +96,11 @@ def discoveries(small: bool) -> None:
     print(markdown(["samples, limit", "fills", "one draw", *halves, "down-shifted normal"], biases))
 
 
-def experiment(samples: int, features: int, softness: float) -> tuple[np.ndarray, np.ndarray]:
+def experiment(
+    samples: int, features: int, softness: float, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Log2 intensities of two conditions with dropout, and the true fold changes."""
-    rng, condition = np.random.default_rng(0), np.repeat([-0.5, 0.5], samples)
+    rng, condition = np.random.default_rng(seed), np.repeat([-0.5, 0.5], samples)
     changes = np.where(rng.random(features) < 0.2, rng.choice([-2.0, 2.0], features), 0)
     noise = rng.normal(size=(2 * samples, features)) * rng.lognormal(-0.7, 0.3, features)
     logs = rng.normal(22, 2, features) + np.outer(condition, changes) + noise
@@ -123,65 +126,69 @@ def pooled_p_values(draws: np.ndarray) -> np.ndarray:
 
 
 def dropout(small: bool) -> None:
-    """The mean error of the changed features' fold changes towards zero, and then all the RMSE."""
+    """With samples as rows and `group`: each rule's bias and RMSE of the fold changes."""
     rows = []
     designs = [(4, 1000, 0.8), (4, 1000, 0.05), (10, 600, 0.8), (10, 600, 0.05), (30, 200, 0.8)]
     for samples, features, softness in [(10, 80, 0.8)] if small else designs:
-        logs, truth = experiment(samples, features, softness)
-        lost = np.isnan(logs)
-        table = pd.DataFrame(2**logs).add_prefix("p").assign(condition=np.repeat([0, 1], samples))
-        imputer = Imputer(censored="below", group="condition").fit(table)
-        ours, *draws = (
-            np.log2(filled.to_numpy()[:, :-1])
-            for filled in (
-                imputer(table),
-                *imputer.sample(table, DRAWS, generator=torch.Generator().manual_seed(0)),
-            )
-        )
-        shift = -1.8 + 0.3 * np.random.default_rng(1).normal(size=logs.shape)
-        shifted = np.nanmean(logs, 1, keepdims=True) + shift * np.nanstd(logs, 1, keepdims=True)
-        fills = ours, np.nanmin(logs, 0) - 1, shifted, KNNImputer().fit_transform(logs.T).T
-        errors = [fold_changes(np.where(lost, each, logs)) - truth for each in fills]
-        gappy = lost.any(0)
-        cells = [
-            f"{np.mean((error * np.sign(truth))[gappy & (truth != 0)]):+.2f}, "
-            f"{np.sqrt(np.mean(error[gappy] ** 2)):.2f}"
-            for error in errors
-        ]
-        false = np.mean(pooled_p_values(np.array(draws))[gappy & (truth == 0)] < 0.05)
-        limit = "soft" if softness > 0.1 else "hard"
-        rows.append([f"{samples} against {samples}, {limit}", *cells, f"{100 * false:.1f}%"])
+        seeds = SEEDS[:1] if small else SEEDS
+        scores = (_grouped(*experiment(samples, features, softness, seed)) for seed in seeds)
+        errors, false = (np.mean(part, 0) for part in zip(*scores, strict=True))
+        cells = ["{:+.2f}, {:.2f}".format(*pair) for pair in errors]
+        rows.append([_design(samples, softness), *cells, f"{false:.1%}"])
     peers = ["half the minimum", "down-shifted normal", "KNN"]
     print(markdown(["samples, limit", "torchimpute", *peers, "false positives"], rows))
 
 
+def _grouped(logs: np.ndarray, truth: np.ndarray) -> tuple[list[list[float]], float]:
+    """The bias is of the features that changed, and negative towards zero. All have gaps."""
+    lost, condition = np.isnan(logs), np.repeat([0, 1], len(logs) // 2)
+    table = pd.DataFrame(2**logs).add_prefix("p").assign(condition=condition)
+    imputer = Imputer(censored="below", group="condition").fit(table)
+    drawn = imputer.sample(table, DRAWS, generator=torch.Generator().manual_seed(0))
+    ours, *draws = (np.log2(filled.to_numpy()[:, :-1]) for filled in (imputer(table), *drawn))
+    shifted, near = down_shifted(logs.T, 1).T, KNNImputer().fit_transform(logs.T).T
+    gappy, scores = lost.any(0), []
+    for fills in ours, np.nanmin(logs, 0) - 1, shifted, near:
+        error = fold_changes(np.where(lost, fills, logs)) - truth
+        bias = np.mean((error * np.sign(truth))[gappy & (truth != 0)])
+        scores.append([bias, np.sqrt(np.mean(error[gappy] ** 2))])
+    return scores, np.mean(pooled_p_values(np.array(draws))[gappy & (truth == 0)] < 0.05)
+
+
+def _design(samples: int, softness: float) -> str:
+    return f"{samples} against {samples}, {'soft' if softness > 0.1 else 'hard'}"
+
+
 def coverage(small: bool) -> None:
     """The share of the lost values within ± 1.645 `std` of their fills."""
-    rng, rows = np.random.default_rng(0), []
-    common = rng.normal(size=(500, 3)) @ rng.uniform(0, 1, (3, 12))
-    panels = {
-        "12 assays, 500 samples": np.exp(common + 0.5 * rng.normal(size=common.shape)),
-        "the same with heavy tails": np.exp(common + 0.4 * rng.standard_t(4, common.shape)),
-        "the same with added noise": 3 * np.exp(common / 2) + rng.gamma(4, 0.25, common.shape),
-        "300 assays, 40 samples": intensities(40, 300),
-    }
-    for name, truth in list(panels.items())[: 1 if small else None]:
-        logs = np.log(truth)
-        edge = (np.quantile(logs, 0.25, 0) - logs) / logs.std(0)
-        soft = rng.random(truth.shape) < np.maximum(special.ndtr(edge / 0.4), 0.03)
-        rows.append([name, *(_covered(truth, lost) for lost in (soft, edge > 0))])
-    for samples in () if small else (3, 10, 30):
+    shares = defaultdict(list)
+    for seed in SEEDS[:1] if small else SEEDS:
+        rng = np.random.default_rng(seed)
+        common = rng.normal(size=(500, 3)) @ rng.uniform(0, 1, (3, 12))
+        panels = {
+            "12 assays, 500 samples": np.exp(common + 0.5 * rng.normal(size=common.shape)),
+            "the same with heavy tails": np.exp(common + 0.4 * rng.standard_t(4, common.shape)),
+            "the same with added noise": 3 * np.exp(common / 2) + rng.gamma(4, 0.25, common.shape),
+            "300 assays, 40 samples": intensities(40, 300, seed),
+        }
+        for name, truth in list(panels.items())[: 1 if small else None]:
+            logs = np.log(truth)
+            edge = (np.quantile(logs, 0.25, 0) - logs) / logs.std(0)
+            soft = rng.random(truth.shape) < np.maximum(special.ndtr(edge / 0.4), 0.03)
+            shares[name].append([_covered(truth, lost) for lost in (soft, edge > 0)])
+    for samples in () if small else (3, 10, 30):  # each has thousands of independent rows
         tables = (proteins(samples, softness=softness) for softness in (0.8, 0.05))
-        cells = (_covered(2**each.truth, np.isnan(each.readings)) for each in tables)
-        rows.append([f"3,000 proteins, {samples} against {samples}", *cells])
+        found = [_covered(2**each.truth, np.isnan(each.readings)) for each in tables]
+        shares[f"3,000 proteins, {samples} against {samples}"].append(found)
+    rows = [[name, *map("{:.0%}".format, np.mean(own, 0))] for name, own in shares.items()]
     print(markdown(["table", "soft limit", "hard limit"], rows))
 
 
-def _covered(truth: np.ndarray, lost: np.ndarray) -> str:
+def _covered(truth: np.ndarray, lost: np.ndarray) -> float:
     """Of the values that are not switched off, in the rows that have a reading."""
     x = np.where(lost, np.nan, truth)
     found, asked = Imputer(censored="below").fit(x).explain(x), lost & ~lost.all(1, keepdims=True)
-    return f"{np.mean((abs(found.values - truth) <= 1.645 * found.std)[asked & (truth > 0)]):.0%}"
+    return np.mean((abs(found.values - truth) <= 1.645 * found.std)[asked & (truth > 0)])
 
 
 def width(small: bool) -> None:

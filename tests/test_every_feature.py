@@ -9,7 +9,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from generators import curved, intensities, sensors, surface, with_gaps, with_outages
+from generators import curved, intensities, proteins, sensors, surface, with_gaps, with_outages
 from torch import nn
 
 from torchimpute import Imputer, evaluate, impute
@@ -106,6 +106,12 @@ def test_detection_limits(device):
     lost = truth < truth.quantile(0.2, 0)
     filled = fit_both(truth.masked_fill(lost, torch.nan), device, censored="below")
     assert (filled <= truth.masked_fill(lost, torch.inf).amin(0))[lost].all()
+
+
+def test_replicates_of_two_conditions(device):
+    table = proteins(3, 200)
+    filled = fit_both(torch.from_numpy(2**table.readings), device, censored="below")
+    assert filled[np.isinf(table.truth)].log2().median() < 20
 
 
 def test_a_log_scale_is_found_whatever_the_sign_of_the_nan(device):

@@ -191,3 +191,12 @@ def test_replicates_keep_the_promises():
     x[np.isfinite(x).all(1).argmax(), 0] = 0
     moved = abs(np.log(impute(x, censored="below")[np.isnan(x)] / imputer(x)[np.isnan(x)]))
     assert np.quantile(moved, 0.95) < 0.1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_assays_with_slopes_of_their_own_are_not_taken_for_replicates(seed):
+    rng = np.random.default_rng(seed)
+    logs = rng.normal(size=(500, 2)) @ rng.uniform(0.3, 1, (2, 12)) + rng.normal(0, 0.4, (500, 12))
+    lost = (logs < np.quantile(logs, 0.3, 0)) & (np.arange(12) % 2 == 0)
+    filled = impute(np.where(lost, np.nan, np.exp(logs)), censored="below")
+    assert np.sqrt(np.mean((np.log(filled) - logs)[lost] ** 2)) < 0.39

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from generators import walks
+from generators import proteins, walks
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -280,6 +280,17 @@ def test_no_nan_is_sorted_and_no_scan_runs_down_the_rows(options):
         layer.sample(x, 2), layer.encode(x), evaluate(x, **options)
         functional.nearest_neighbors(x)
     assert not hazards.found
+
+
+def test_replicates_name_their_device_and_sort_no_nan(device):
+    x, layer = (
+        torch.from_numpy(2 ** proteins(3, 200).readings).to(device),
+        Imputer(censored="below"),
+    )
+    generator = torch.Generator().manual_seed(0)
+    with deterministic(), META, Hazards() as hazards:
+        layer.fit(x).explain(x), layer.sample(x, 2, generator=generator)
+    assert any("replicates" in key for key in layer.state_dict()) and not hazards.found
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import pytest
 import torch
-from generators import walks
+from generators import proteins, walks
 from torch.profiler import ProfilerActivity, profile
 
 from torchimpute import Imputer, functional
@@ -48,6 +48,14 @@ def test_filling(route, method, donors, rows, columns, share):
     imputer, x = Imputer(memory_limit=limit, **route), walks(rows, columns, share).to(device)
     imputer.load_state_dict(fitted.state_dict())
     imputer.sample(x[:3], 1)  # compiles any kernels
+    assert working_memory(lambda: imputer.explain(x), device) <= limit
+    assert working_memory(lambda: imputer.sample(x[:50], 40), device) <= limit
+
+
+def test_replicates(device):
+    x, limit = torch.from_numpy(2 ** proteins(4, 250).readings).to(device), 8 * MIB
+    imputer = Imputer(censored="below", memory_limit=limit).fit(x)
+    assert any("replicates" in key for key in imputer.state_dict())
     assert working_memory(lambda: imputer.explain(x), device) <= limit
     assert working_memory(lambda: imputer.sample(x[:50], 40), device) <= limit
 

@@ -20,6 +20,7 @@ from ..._core.parts import Form, Part
 from .detection import Detection
 
 PRIOR_UNITS = 10  # the weight of all the features' correlation beside one feature's own
+RARE_SHARE = 0.15  # of the effects, among many units
 RARE_IN_CAVITIES = 10.0  # a rare effect's variance is this many times a cavity's,
 RARE_IN_COLUMNS = 3.0  # plus this many times the column's
 
@@ -39,7 +40,7 @@ class UnitEffects(Part):
     correlation: Annotated[Tensor, Form("features")]  # ρ
     rare_variance: Annotated[Tensor, Form("features")]  # what a rare effect's has beyond ρ
     last: Annotated[Tensor, Form("features")]  # the least observed value of side · z
-    rare_share: float = 0.15
+    rare_share: float = RARE_SHARE
     nodes: int = 12  # for each of the two kinds of effect
 
     @classmethod
@@ -59,7 +60,8 @@ class UnitEffects(Part):
         pooled = (count * own + PRIOR_UNITS * own.mean()) / (count + PRIOR_UNITS)
         rare = RARE_IN_CAVITIES + RARE_IN_COLUMNS / cavity.variance.mean(0)
         last = (detection.side * z).where(observed, torch.inf).amin(0).nan_to_num(posinf=0.0)
-        return cls(pooled.clamp(1e-3, 0.95), rare, last)
+        # A few units are the conditions of an experiment, which was designed for large effects.
+        return cls(pooled.clamp(1e-3, 0.95), rare, last, max(RARE_SHARE, 1 / max(2, len(sizes))))
 
     def mixture(
         self, z: Tensor, observed: Tensor, cavity: Moments, detection: Detection, units: Tensor

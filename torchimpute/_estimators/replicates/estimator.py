@@ -46,7 +46,7 @@ class Replicates(Estimator):
     levels: Levels
     # A test takes a draw for readings, so each change that is drawn by chance would be a false
     # discovery. A draw has the least kind of change that the row leaves this much chance.
-    doubt: float = 0.15
+    doubt: float = 0.3
 
     def named_sizes(self) -> dict[str, int]:
         return {"samples": len(self.columns)}

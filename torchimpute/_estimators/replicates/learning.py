@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from ..._core.columnwise import quantiles
-from ..._core.constants import LEAST_VARIANCE
+from ..._core.constants import BLOCK_CELLS, LEAST_VARIANCE
 from ..._core.holdout.ranks import Ranks
 from ..censored.detection import Detection, DetectionLearner
 from .conditions import find_factors
@@ -31,7 +31,6 @@ def learn(y: Tensor, members: Tensor, limit: Tensor) -> Levels:
     prior = _normal(nodes, 0 * nodes[: len(noises)], 1.3) / len(noises)
 
     y = y[Ranks.of(y).keys().topk(min(len(y), MOST_GROUPS // (members.shape[1] + 1))).indices]
-    y = pad(y, (0, 0, 0, 1), value=torch.nan)
     cells = pad(y, (0, 0, 0, prior.numel()), value=torch.nan)  # see `_step`
     learner = DetectionLearner(cells.nan_to_num(), ~cells.isnan(), torch.ones_like(limit), limit)
     model = Levels(
@@ -40,29 +39,27 @@ def learn(y: Tensor, members: Tensor, limit: Tensor) -> Levels:
     )  # fmt: skip
     for step in range(STEPS + LAST_STEPS):
         learner = learner.hardened() if step >= STEPS else learner
-        model, learner = _step(model, learner, y.nan_to_num(), ~y.isnan())
+        model, learner = _step(model, learner, y)
     return model
 
 
-def _step(
-    model: Levels, learner: DetectionLearner, y: Tensor, observed: Tensor
-) -> tuple[Levels, DetectionLearner]:
-    """The last row is empty, and stands for all the rows that the model expects to be.
+def _step(model: Levels, learner: DetectionLearner, y: Tensor) -> tuple[Levels, DetectionLearner]:
+    """The table's own empty rows tell nothing: some software drops them, and some adds others.
 
-    The table's own empty rows tell nothing: some software drops them, and some adds others.
+    So y has none, and as many are added as the model expects.
     """
-    found, weights = model.posterior(y, observed), torch.ones_like(y[:, 0])
-    empty = found.log_chance[-1].exp().clamp_max(MOST_EMPTY)
-    weights[-1] = (len(y) - 1) * empty / (1 - empty)
-    joint = (weights @ found.joint.flatten(1)).view(found.joint.shape[1:])
+    size = max(1, BLOCK_CELLS // 4 // (model.members.shape[1] * model.prior.numel() * len(SHARES)))
+    *found, empty = (_expected(model, part) for part in (*y.split(size), y[:1] * torch.nan))
+    chance = empty[0].exp().clamp_max(MOST_EMPTY)
+    joint, lost = (
+        empty[i] * len(y) * chance / (1 - chance) + sum(part[i] for part in found) for i in (1, 2)
+    )
     shares = normalize(joint.sum((1, 2)) + PRIOR_ROWS * y.new_tensor(SHARES), 1, 0)
     rows = joint.sum(0) + 1 / model.prior.numel()
     near, far = (rows @ _normal(model.nodes, model.nodes, width) for width in SMOOTHING)
     prior = near.sum(0) / near.sum() * far / far.sum(0)
 
     # The detection learns from the readings, and from the gaps expected at each noise and node.
-    lost = (~observed * weights[:, None])[:, None] * model.groups.T
-    lost = model.marginals(found).flatten(2).flatten(0, 1).T @ lost.flatten(0, 1)
     mean, variance = (pad(part, (0, 0, len(y), 0)) for part in model.cavities)
     counts, gaps = pad(lost, (0, 0, len(y), 0), value=1.0), pad(lost > 1e-9, (0, 0, len(y), 0))
     for _ in range(2):
@@ -70,6 +67,13 @@ def _step(
     moves = _moves(model.nodes, learner.detection, model.members.shape[1])
     model = model.replace(detection=learner.detection, prior=prior, shares=shares, moves=moves)
     return model, learner
+
+
+def _expected(model: Levels, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows' log chance, their count in each state, and their gaps at each noise and node."""
+    found, gaps = model.posterior(y.nan_to_num(), ~y.isnan()), y.isnan()[:, None] * model.groups.T
+    lost = model.marginals(found).flatten(2).flatten(0, 1).T @ gaps.flatten(0, 1)
+    return found.log_chance.sum(), found.joint.sum(0), lost
 
 
 def _nodes(y: Tensor, limit: Tensor) -> Tensor:
