@@ -9,6 +9,8 @@ import torch
 
 import torchimpute
 from torchimpute import Imputer, cli
+from torchimpute._options import Options
+from torchimpute._tables import rare_rows, reading, streams
 from torchimpute.module import fitted_of
 from torchimpute.sklearn import LLSImputer
 
@@ -194,3 +196,32 @@ def test_a_file_keeps_its_decimals(tmp_path):
     cli.main(["fill", str(given), "-o", str(filled), "--no-keep-rows"])
     found = pd.read_csv(filled)
     assert found.notna().all(axis=None) and found.equals(found.round(2))
+
+
+@pytest.mark.parametrize("kind", ["array", "pandas", "polars", "pyarrow"])
+def test_nothing_in_a_long_stream_is_missed(kind, monkeypatch):
+    pl, pa = map(pytest.importorskip, ("polars", "pyarrow"))
+    monkeypatch.setattr(streams, "DEFAULT_CAP", 400)
+    monkeypatch.setattr(rare_rows, "ENOUGH_VALUES", 100)
+    frame = pd.DataFrame(table(20_000, 3)[1], columns=list("abc")).assign(kind=0, late=np.nan)
+    frame.loc[::2, "kind"] = 1
+    frame.loc[7000:7029, "kind"], frame.loc[7000:7029, "a"] = 2, 3.0
+    frame.loc[19_970:, "late"] = 2 * frame.b
+
+    def batches(size):
+        for start in range(0, len(frame), size):
+            part = frame[start : start + size]
+            if kind == "array":
+                yield part.to_numpy()
+            else:
+                part = part.astype({"kind": str})
+                convert = {"polars": pl.from_pandas, "pyarrow": pa.Table.from_pandas}
+                yield convert[kind](part) if kind in convert else part
+
+    options = Options(keep_rows=False, categorical=[3] if kind == "array" else None)
+    found = [reading.prepare(batches(size), None, options, "x") for size in (333, 5000)]
+    x = found[0].x.numpy()
+    assert found[0].numbers.equal(found[1].numbers) and len(x) <= 500
+    np.testing.assert_array_equal(np.nanmax(x, 0), frame.max())
+    np.testing.assert_array_equal(np.nanmin(x, 0), frame.min())
+    assert (x[:, 3] == 2).sum() == 30 and np.isfinite(x[:, 4]).sum() == frame.late.count()

@@ -55,7 +55,9 @@ def prepare(
             raise TypeError("observed cannot go with batches; put NaN at the gaps of each batch")
         if lengths is not None:
             raise TypeError("lengths cannot go with batches; pad each batch with NaN")
-        data, numbers, series = streams.sample(data, options.max_reference, options.in_context)
+        most, in_context = options.max_reference, options.in_context
+        rare = options if options.keep_rows is False and not (most or in_context) else None
+        data, numbers, series = streams.sample(data, most, in_context, rare)
     if is_frame(data):
         found = _prepare_frame(_wrap(data, observed, lengths), options, name, numeric)
     else:

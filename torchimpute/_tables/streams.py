@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .._core.batch import Keys
 from .._core.seeded import mix, some_rows, to_uniform
-from . import frames, padding
+from .._options import Options
+from . import frames, padding, rare_rows
 from .arrays import read_array, refuse_infinity
 from .batches import tables_in
 from .columns import label
@@ -23,12 +24,15 @@ class Sample(NamedTuple):
     series: Tensor | None  # each row's series, if the batches are (..., steps, columns)
 
 
-def sample(batches: Any, most: int | None, stretches: bool = False) -> Sample:
+def sample(
+    batches: Any, most: int | None, stretches: bool = False, rare: Options | None = None
+) -> Sample:
     """At most `most` of the rows, in their order, as one table or frame.
 
     Row i gets the i-th key of a seeded sequence and the least keys win, so the sample does not
     depend on where the batches end. Little more than twice `most` rows are held at once. With
-    `stretches`, consecutive rows share a key, so that they are kept or dropped together.
+    `stretches`, consecutive rows share a key, so that they are kept or dropped together. With the
+    options for `rare` rows, up to a quarter more are kept, so that the sample misses nothing.
     """
     most, generator = most or DEFAULT_CAP, np.random.default_rng(0)
     parts: list[Any] = []
@@ -48,11 +52,11 @@ def sample(batches: Any, most: int | None, stretches: bool = False) -> Sample:
             tags.append(np.stack([keys[chosen], numbers[chosen], series[chosen]], 1))
         seen, held = seen + len(part), held + len(chosen)
         if held > 2 * most:
-            kept, tag = _least(parts, tags, most)
-            parts, tags, held, threshold = [kept], [tag], most, tag[:, 0].max()
+            kept, tag = _least(parts, tags, most, rare)
+            parts, tags, held, threshold = [kept], [tag], len(tag), 1 if rare else tag[:, 0].max()
     if not seen:
         raise ValueError("the batches hold no rows; if they come from a generator, it is used up")
-    kept, tag = _least(parts, tags, most)
+    kept, tag = _least(parts, tags, most, rare)
     rows, whose = torch.tensor(tag[:, 1:]).long().T.contiguous()
     table = kept if isinstance(kept, Tensor) else kept.to_native()
     return Sample(table, rows, whose if (whose >= 0).any() else None)
@@ -121,8 +125,15 @@ def _layout(part: Any) -> Any:
     return part.shape[1] if isinstance(part, Tensor) else (part.implementation, set(part.columns))
 
 
-def _least(parts: list[Any], tags: list[np.ndarray], most: int) -> tuple[Any, np.ndarray]:
+def _least(
+    parts: list[Any], tags: list[np.ndarray], most: int, rare: Options | None
+) -> tuple[Any, np.ndarray]:
+    table = (torch.cat if isinstance(parts[0], Tensor) else frames.concat)(parts)
     tag = np.concatenate(tags)
-    chosen = np.sort(tag[:, 0].argsort(kind="stable")[:most])
-    join = torch.cat if isinstance(parts[0], Tensor) else frames.concat
-    return join(parts)[chosen], tag[chosen]
+    chosen, others = np.split(tag[:, 0].argsort(kind="stable"), [most])
+    if rare and len(others):
+        need = rare_rows.need(table, tag[:, 0], rare)[others]
+        others = others[need < 1][need[need < 1].argsort(kind="stable")]
+        chosen = np.concatenate([chosen, others[: most // 4]])
+    chosen.sort()
+    return table[chosen], tag[chosen]
