@@ -84,6 +84,25 @@ def describe(finding: Finding, names: Sequence[Label], shell: bool = False) -> s
                 f"If the rows {' and '.join(signs[name] for name in given)}, pass "
                 f"{(' ' if shell else ', ').join(spelt)} for better fills."
             )
+        case findings.UselessKey(cause, rows):
+            group, some = "--group" if shell else "group", counted(rows, "row")
+            return {
+                "unnamed": f"The group is blank in {some}, so those get no help from their unit. "
+                "If a unit is named only on its first row, repeat the name on every row, as "
+                "pandas' ffill does.",
+                "single": f"In {some} the unit has no other row, so the group cannot inform their "
+                f"fills. Let {group} name what several rows share.",
+                "undated": f"The time is blank in {some}, so those get no help from it. If a date "
+                "is written only where it changes, repeat it on every row, as pandas' ffill does.",
+                "shared": f"In {some} the time is that of other rows too, and they count as "
+                f"repeated readings. If they belong to different units, name those in {group}; if "
+                "they follow one another, add the column with the finer time.",
+            }[cause]
+        case findings.NothingEarlier(columns):
+            return (
+                f"The first gaps in {named(columns)} come before any reading, so a causal fill "
+                "leaves them. To fill them too, give earlier rows as the reference."
+            )
         case findings.LooksCensored(side):
             option = f"--censored {side}" if shell else f"censored={side!r}"
             return (

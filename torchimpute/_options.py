@@ -90,7 +90,7 @@ class Options:
     max_gap: int | str | datetime.timedelta | None = _option(
         None, 'With time: leave longer runs unfilled. A count of steps, or a duration such as "6h".'
     )
-    causal: bool = _option(False, "With time: a fill uses no later step of the same call.")
+    causal: bool = _option(False, "With time: no fill depends on a later row of the same call.")
     censored: Any = _option(
         None,
         '"below" or "above": gaps tend to be values beyond what could be measured. A mapping '
@@ -182,6 +182,11 @@ class Options:
         if unknown := sorted(keywords.keys() - HELP.keys()):
             raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(HELP)}")
         return cls(**keywords)
+
+    @property
+    def is_stepwise(self) -> bool:
+        """Whether this is a layer for sequences, which runs in every step of a training loop."""
+        return self.causal and self.keep_rows is False
 
     @property
     def in_context(self) -> bool:

@@ -14,6 +14,7 @@ from ._core.batch import UNKNOWN_ROW
 from ._model import inspection, operator, saving
 from ._model.findings import Finding, RowsLeft
 from ._model.fitted import Fitted, learn
+from ._model.replay import for_own_rows
 from ._options import Options, documents_options, with_present_defaults
 from ._runtime.devices import available
 from ._tables import reading
@@ -318,6 +319,8 @@ def impute(
     else:
         table = reading.prepare(reference, None, chosen, "reference")
     fitted, noticed = learn(table, chosen, home, lasting=False)
+    if reference is None:
+        fitted, noticed = for_own_rows(fitted, noticed, table)
     rows = table.whole if reference is None else fitted.read(x, observed, lengths)
     rows = _for_writing(fitted, rows)
     padding = rows.padding if isinstance(rows, Table) else None

@@ -6,7 +6,7 @@ import pytest
 from generators import sensors, with_outages
 
 from torchimpute import Imputer
-from torchimpute._estimators.temporal import estimator as along_time
+from torchimpute._estimators.temporal import tiles
 from torchimpute._model.fitted import Fitted
 from torchimpute.cli import source
 
@@ -23,7 +23,7 @@ def stations(steps):
     ("order", "suffix"), [("site", "csv"), ("date", "parquet"), ("none", "csv")]
 )
 def test_windows_give_the_fills_of_the_whole_file(shell, monkeypatch, order, suffix):
-    monkeypatch.setattr(along_time, "MARGIN", 8)
+    monkeypatch.setattr(tiles, "MARGIN", 8)
     monkeypatch.setattr(source, "BATCH_ROWS", 250)
     table = stations(6000)
     table.to_csv("sorted.csv", index=False)  # a sample of shuffled rows is refused

@@ -31,6 +31,8 @@ def keyed(rows, gaps):
 
 ROWS, WIDE = keyed(90, 0.1), walks(30, 40, 0.003).double()
 SAMPLES = torch.tensor(proteins(3, 200).readings - 22) / 2
+STATIONS = keyed(240, 0.1)
+STATIONS[:, 1:5] += 3 * walks(80, 4, 0).repeat_interleave(3, 0)  # what they have in common
 # For each case: the estimator's name, the options, the table, and the kernel that it may use.
 CASES = {
     "gaussian": ("gaussian", {}, ROWS, "condition"),
@@ -40,6 +42,9 @@ CASES = {
     **{name: ("neighbors", {"method": name}, ROWS, "search") for name in ("rlls", "lls", "knn")},
     "along_time": ("along_time", {"time": 5, "group": 6}, ROWS, None),
     "causal": ("along_time", {"time": 5, "group": 6, "causal": True}, ROWS, None),
+    "nearby": ("nearby", {"time": 5, "group": 6}, ROWS, None),
+    "nearby_causal": ("nearby", {"time": 5, "group": 6, "causal": True}, ROWS, None),
+    "across_units": ("across_units", {"time": 5, "group": 6}, STATIONS, "condition"),
     "unit_levels": ("unit_levels", {"group": 6}, ROWS, None),
     "censored": ("censored", {"censored": "below"}, ROWS, None),
     "censored_wide": ("censored", {"censored": "below"}, walks(8, 260, 0.1).double(), None),
@@ -64,12 +69,16 @@ class Case(NamedTuple):
 @pytest.fixture(params=CASES, scope="module")
 def case(request):
     name, options, table, kernel = CASES[request.param]
-    kinds = {"categorical": [0]} if table is ROWS else {}
+    kinds = {"categorical": [0]} if table is ROWS or table is STATIONS else {}
     fitted = fitted_of(Imputer(n_neighbors=12, backend="torch", **kinds, **options).fit(table))
     stage = fitted.model.stages[0]
     (estimator,) = (each for each in stage.estimators if each.name == name)
-    x = keyed(18, 0.3) if table is ROWS else walks(18, table.shape[1], 0.3).double()
-    width = 5 if table is ROWS else table.shape[1]
+    x = (
+        keyed(18, 0.3)
+        if table is ROWS or table is STATIONS
+        else walks(18, table.shape[1], 0.3).double()
+    )
+    width = 5 if table is ROWS or table is STATIONS else table.shape[1]
     x[0, :width], x[1] = torch.nan, x[1].nan_to_num(1.0)
     return Case(estimator, stage, fitted.read, x, kernel)
 
@@ -99,6 +108,9 @@ def test_shapes_and_finite_values_even_for_an_empty_row(case):
 
 def test_a_row_depends_on_no_other_beyond_its_reach(case):
     rows = slice(4, 6) if case.estimator.reach is None else case.x[:, 6] == 2
+    if case.estimator.name == "across_units":  # its unit is the whole network
+        case = case._replace(x=torch.cat([case.x, case.x + torch.eye(7)[5] * 1e6]))
+        rows = slice(len(case.x) // 2)
     together, alone = case.chunk(), case.chunk(case.x[rows])
     expected = [part[rows] for part in at_gaps(case.estimator.predict(together), together)]
     torch.testing.assert_close(at_gaps(case.estimator.predict(alone), alone), expected)

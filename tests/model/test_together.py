@@ -162,13 +162,17 @@ def test_a_combination_works_or_is_refused_by_name(seed, tmp_path, monkeypatch, 
     ticks &= ~frame.columns.isin(declared) & (front not in ("array", "tensor"))
     empty = ~observed[:, ~ticks & ~frame.columns.isin(["when", "who"])].any(1, keepdims=True)
     may_stay = empty & ("censored" in options and front not in ("array", "tensor", "sklearn"))
+    may_stay = np.broadcast_to(may_stay, observed.shape)
+    if options.get("causal") and front == "shell":  # before its column's first reading
+        when = frame["when"].to_numpy()[:, None]
+        may_stay = may_stay | (when < np.where(observed, when, np.inf).min(0))
     for values in map(as_array, completions):
         assert (np.isfinite(values) | may_stay)[:, ~ticks].all()
         assert (np.nan_to_num(values, nan=MARKER) == MARKER)[~observed & ticks].all()
         assert (values == frame.to_numpy())[observed].all()
         for name in declared:
             j = frame.columns.get_loc(name)
-            assert np.isin(values[~may_stay[:, 0], j], frame[name][observed[:, j]]).all(), name
+            assert np.isin(values[~may_stay[:, j], j], frame[name][observed[:, j]]).all(), name
 
 
 @pytest.fixture(

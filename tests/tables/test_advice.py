@@ -35,6 +35,11 @@ def fit(x=X, *observed, **options):
     return Imputer(**QUICK | options).fit(x, *observed)
 
 
+def visits(count):
+    names = [f"visit {number}" for number in range(count)]
+    return pd.Categorical(names, names, ordered=True)
+
+
 def beside(**columns):
     """FRAME with these columns in front."""
     return pd.concat([pd.DataFrame(columns), FRAME], axis=1)
@@ -272,6 +277,10 @@ ADVICE = {
     "day or the month first; write the column as in 2024-03-01": (
         lambda: timed(t=[f"{1 + day % 12}/3/{2024 + day // 12}" for day in range(13)]),
         lambda: timed(t=[f"{2024 + day // 12}-03-{1 + day % 12:02}" for day in range(13)]),
+    ),
+    "fit with a dtype that lists it in its place": (
+        lambda: fit(FRAME[:12].assign(t=visits(12)), time="t")(beside(t=visits(13))),
+        lambda: fit(beside(t=visits(13))[:12], time="t")(beside(t=visits(13))),
     ),
     "name it as one of year, quarter, month.*or make one column of stamps": (
         lambda: timed(Jahr=MONTHS["year"], Monat=MONTHS["month"]),

@@ -21,6 +21,10 @@ class Clock(Part):
 
     kind: str  # "dates" (in seconds), "numbers", "order" (the rows' own), or "none"
     spellings: tuple[str, ...] = ()  # the format of each time column that was text
+    # Where rows that share a stamp are in the order of time: the usual time between stamps, and
+    # between those rows. See `timeline.spaced`.
+    step: float = 0.0
+    spacing: float = 0.0
 
 
 class Keys(NamedTuple):

@@ -55,7 +55,8 @@ class Calibration(Part):
         judged = holdout.hidden & numeric
         raw, squares = raw.where(judged, torch.nan), (mean - holdout.truth).square()
         typical = quantiles(raw.maximum(squares / 4), 0.5)[0].nan_to_num()
-        floor = 0.05 * typical + 1e-12 * whole  # neighbours that are all copies have no scatter
+        # Neighbours that are all copies have no scatter. Along time, a small unit truly has little.
+        floor = (0.05 if strata is None else 1e-4) * typical + 1e-12 * whole
 
         ratios, counts = squares / (raw + floor + TINY), judged.sum(0).double() / holdout.copies
         pooled = _log_gain(ratios.view(-1, 1)) * counts.sum() / (counts.sum() + 5)

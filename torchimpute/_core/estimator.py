@@ -54,6 +54,8 @@ class Prediction(NamedTuple):
     variance: Tensor | None = None  # (rows, features)
     alpha: Tensor | None = None  # (rows, features) the penalty
     remoteness: Tensor | None = None  # (rows, features) uint8; the blend has weights for each
+    # (rows, features) the local scale over the usual one, for the variances of all estimators.
+    spread: Tensor | None = None
     # From an estimator that holds rows:
     neighbors: Tensor | None = None  # (rows, K or more) among its donors; -1 for none
     distance: Tensor | None = None  # (rows,) to the nearest, as a root mean square over features

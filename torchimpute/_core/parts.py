@@ -17,6 +17,7 @@ TENSOR = {"part": "tensor"}  # stands for one in a layout
 
 class Part:
     name: ClassVar[str]  # what it is saved under, and so fixed for good
+    nests: ClassVar[bool] = False  # whether the parts inside it model other tables than it does
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -124,7 +125,7 @@ def check(part: Part, sizes: Mapping[str, int] | None = None) -> None:
         if ((value < 0) | (value >= known[below])).any():
             raise ValueError(f"{name} holds an index out of range")
     for item in inner:
-        check(item, known)
+        check(item, {} if part.nests else known)
     if not part.is_consistent():
         raise ValueError(f"the fields of its {part.name} do not fit together")
 

@@ -4,7 +4,7 @@ A batch is cut into windows, and each window into chunks. A window holds all the
 rows depend on, and the estimators with a reach see it whole. Without those it is one window.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,9 +15,9 @@ from .._runtime.chunks import Plan, memory_limit, run_chunks
 from .backend import Backend
 from .batch import Batch
 from .columnwise import any_in_row
-from .estimator import Chunk
+from .estimator import NO_VALUE, Chunk
 from .stage import Answer, Stage
-from .timeline import windows
+from .timeline import spaced, windows
 
 Results = Iterator[tuple[Tensor, Sequence[Tensor]]]  # row numbers, and tensors for those rows
 
@@ -68,13 +68,15 @@ class Runner(NamedTuple):
             yield Window(batch, None, None)
         elif len(batch.x):
             assert batch.keys is not None
+            batch = batch._replace(keys=(keys := spaced(batch.keys)))
             row_bytes = cost * self.window_bytes(_n_draws(batch))
             size = max(1, memory_limit(self.options, self.device) // 2 // row_bytes)
             if len(batch.x) <= size:
                 yield Window(batch.to(self.device), None, None)
                 return
-            for rows, kept in windows(batch.keys, self.stage.reach, size):
-                yield Window(batch.take(rows).to(self.device), rows, kept.to(self.device))
+            for rows, kept in windows(self.stage.together(keys), self.stage.reach, size):
+                part, kept = batch.take(rows).to(self.device), kept.to(self.device)
+                yield Window(part._replace(prepared={**part.prepared, "kept": kept}), rows, kept)
 
     def prepare(self, window: Batch) -> Batch:
         """With what the estimators that have a reach, and the rules, say of each of its rows."""
@@ -90,7 +92,19 @@ class Runner(NamedTuple):
                 noise = estimator.noise(chunk, Answer.of(prediction))
                 own |= {f"noise.{name}": t for name, t in vars(noise).items()} if noise else {}
             found |= {name: t for name, t in own.items() if isinstance(t, Tensor)}
+        if heaps := self.stage.rules.heaps:
+            found["rules.off_heap"] = heaps.chances(window, self.estimates_in(found))
         return window._replace(prepared=found)
+
+    def estimates_in(self, prepared: Mapping[str, Tensor]) -> Tensor:
+        """For each cell, the estimate of the first estimator with a reach that has a value near."""
+        *others, last = (each.name for each in self.stage.contextual)
+        z = prepared[f"{last}.estimates"][:, 0]
+        for name in reversed(others):
+            z = prepared[f"{name}.estimates"][:, 0].where(
+                prepared[f"{name}.remoteness"] < NO_VALUE, z
+            )
+        return self.stage.encoding.decode(z.detach())
 
     def chunks(
         self,

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from . import parts
+from .batch import Keys
 from .blend import N_STRATA, Blend, Estimates
 from .donors import Reference
 from .encodings.encoding import Encoding
 from .estimator import NO_VALUE, Chunk, Estimator, Prediction
 from .marginals import Marginals
+from .networks import Networks
 from .noise import Noise, normal_scores
 from .rules.rules import Rules
 
@@ -48,7 +50,8 @@ class Stage(parts.Part):
 
     def named_sizes(self) -> dict[str, int]:
         estimates = sum(each.n_estimates for each in self.estimators)
-        return {"features": len(self.encoding.source), "estimates": estimates}
+        sizes = {"features": len(self.encoding.source), "columns": len(self.encoding.first)}
+        return sizes | {"estimates": estimates}
 
     def is_consistent(self) -> bool:
         if self.blend is None:
@@ -72,10 +75,15 @@ class Stage(parts.Part):
         reaches = [self.rules.reach, *(each.reach for each in self.estimators)]
         return max((reach for reach in reaches if reach is not None), default=None)
 
+    def together(self, keys: Keys) -> Keys:
+        """The keys with one unit for all those whose rows inform one another."""
+        found = (p for p in parts.within(self.contextual) if isinstance(p, Networks))
+        return networks.joined(keys) if (networks := next(found, None)) else keys
+
     @cached_property
     def reference(self) -> Reference | None:
         """The rows that the stage holds, if it holds any."""
-        return next((p for p in parts.within(self.estimators) if isinstance(p, Reference)), None)
+        return next((p for p in parts.within(self.row_wise) if isinstance(p, Reference)), None)
 
     @cached_property
     def rules_for_draws(self) -> Rules:
@@ -128,8 +136,22 @@ class Stage(parts.Part):
         ]  # fmt: skip
         others, remoteness = self.recall(chunk)
         values = torch.cat([values, *(each.estimates for each in others)], 1)
+        predictions = self._on_local_scale(predictions + others, chunk)
         strata = 2 * remoteness + chunk.evidence.any(1, keepdim=True)
-        return Estimates(values, predictions + others, unfounded & (remoteness == NO_VALUE), strata)
+        return Estimates(values, predictions, unfounded & (remoteness == NO_VALUE), strata)
+
+    def _on_local_scale(self, predictions: list[Prediction], chunk: Chunk) -> list[Prediction]:
+        """An estimator with stages of its own has seen to that already."""
+        spreads = (chunk.batch.prepared.get(f"{each.name}.spread") for each in self.contextual)
+        if (spread := next((own for own in spreads if own is not None), None)) is None:
+            return predictions
+        factor = spread.square()
+        return [
+            own
+            if own.variance is None or each.nests
+            else own._replace(variance=own.variance * factor)
+            for own, each in zip(predictions, self.estimators, strict=True)
+        ]
 
     def recall(self, chunk: Chunk) -> tuple[list[Prediction], Tensor]:
         """The predictions of the estimators with a reach, and each gap's least remoteness.

@@ -116,6 +116,19 @@ def usual_step(keys: Keys) -> float:
     return float(median + (apart - median)[(apart - median).abs() < 0.15 * median].mean())
 
 
+def spaced(keys: Keys) -> Keys:
+    """With the rows that share a stamp spread out after it, if the clock has them in order."""
+    clock = keys.clock
+    if keys.stamp is None or not clock.spacing or not len(keys.stamp):
+        return keys
+    order = sort_by(keys.unit, keys.stamp)
+    first, last = ends(changes(keys.unit[order]) | changes(keys.stamp[order]))
+    place = torch.arange(len(order), device=order.device)
+    earlier = place - first if clock.spacing > 0 else last - place
+    spacing = (clock.step / (last - first + 1).double()).clamp_max(abs(clock.spacing))
+    return keys._replace(stamp=keys.stamp.index_add(0, order, earlier * spacing))
+
+
 def sort_by(*keys: Tensor) -> Tensor:
     """The order by the first key, then by the second, and so on. NaN sorts last."""
     keys = tuple(key.nan_to_num(torch.inf) if key.is_floating_point() else key for key in keys)

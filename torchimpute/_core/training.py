@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -17,6 +18,10 @@ from .encodings.encoding import Encoding
 from .holdout.holdout import MOST_ROWS, Holdout, sample_size
 from .holdout.ranks import Ranks
 from .linalg.gaussian import Moments
+from .networks import Networks
+
+if TYPE_CHECKING:
+    from .stage import Stage
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class Training:
     backend: Backend
     lasting: bool  # whether the model will be asked for more than this table's fills
     given: Tensor | None = None  # x with its outliers
+    networks: Networks | None = None
+    fit_another: Callable[[Batch], "Stage"] | None = None  # of a table of numbers, by this method
 
     def replace(self, **fields: object) -> "Training":
         return dataclasses.replace(self, **fields)  # type: ignore[arg-type]

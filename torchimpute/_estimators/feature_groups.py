@@ -15,14 +15,14 @@ def varied_features(encoding: Encoding) -> Tensor:
     return varied if len(varied) else varied.new_zeros(1)
 
 
-def widened(part: Tensor, features: Tensor, width: int) -> Tensor:
-    """From (..., those features) to (..., width), with 0 for the others."""
+def widened(part: Tensor, features: Tensor, width: int, other: int = 0) -> Tensor:
+    """From (..., those features) to (..., width), with `other` for the others."""
     if len(features) == width:
         return part
-    return part.new_zeros(*part.shape[:-1], width).index_copy(-1, features, part)
+    return part.new_full((*part.shape[:-1], width), other).index_copy(-1, features, part)
 
 
-def related_features(x: Tensor) -> tuple[Tensor, ...]:
+def related_features(x: Tensor, largest: int = LARGEST_GROUP) -> tuple[Tensor, ...]:
     """Groups of nearly equal size, each grown from the most correlated of the columns left."""
     groups = []
     for columns in torch.arange(x.shape[1], device=x.device).split(WIDEST_SEARCH):
@@ -30,7 +30,7 @@ def related_features(x: Tensor) -> tuple[Tensor, ...]:
         # Rounding settles the ties between copies of a column in the same way every time.
         likeness = (part.T @ part).square().fill_diagonal_(0).round(decimals=6)
         free = torch.ones_like(columns, dtype=torch.bool)
-        for slots in columns.tensor_split(-(-len(columns) // LARGEST_GROUP)):
+        for slots in columns.tensor_split(-(-len(columns) // largest)):
             chosen, pull = torch.zeros_like(free), (likeness * free).amax(1)
             for _ in slots:
                 best = pull.where(free, -1.0).argmax()

@@ -60,7 +60,9 @@ class UnitLevels(Estimator):
     def applies(cls, training: Training) -> bool:
         """Not to a single series, whose level its own steps tell better."""
         keys = training.batch.keys
-        return keys is not None and (keys.stamp is None or bool((keys.unit != keys.unit[0]).any()))
+        if keys is None or training.options.is_stepwise:
+            return False
+        return keys.stamp is None or bool((keys.unit != keys.unit[0]).any())
 
     @classmethod
     def fit(cls, training: Training, stage: Stage) -> Self:

@@ -8,12 +8,14 @@ from .._core.columnwise import extremes, quantiles
 from .._core.constants import FEWEST_CELLS, ROUNDING
 from .._core.encodings.outliers import for_later_rows, tighter, unbounded
 from .._core.rules.constants import UnitConstants
+from .._core.rules.heaps import Heaps
 from .._core.rules.max_gap import MaxGap
 from .._core.rules.rules import Rules
 from .._core.runner import Runner
 from .._core.stage import Stage
 from .._core.training import Training
 from .._core.validation import Validation, first_guesses
+from .._estimators.temporal.nearby import Nearby
 from .methods import Method
 
 EXACT = 0.15  # in deviations: the error under which other columns determine a column
@@ -58,6 +60,7 @@ def with_rules(stage: Stage, training: Training, method: Method) -> Stage:
         rules = rules.replace(
             constants=UnitConstants.fit(x, keys, stage.reach or 0.0, options.causal)
         )
+        rules = rules.replace(heaps=_heaps(stage, training))
     if stage.reference is None and (training.lasting or options.snap):  # the rows will be gone
         guessed = first_guesses(Runner(stage, options, training.backend), x, training.z)
         least = FEWEST_CELLS if options.keep_rows is False else 1
@@ -78,6 +81,25 @@ def where_empty_rows_stay(x: Tensor, keys: Keys | None, limits: Limits | None) -
     none, one = (int((readings == count).sum()) for count in (0, 1))
     each_is_lost = bool(limits.side.all()) and bool((x.isnan().sum(0) > none).all())
     return ("files",) if each_is_lost and 0 < none <= HEAP * one else ("files", "frames")
+
+
+def _heaps(stage: Stage, training: Training) -> Heaps | None:
+    """They follow the cycles that the regression on nearby readings has found."""
+    nearby = next((each for each in stage.contextual if isinstance(each, Nearby)), None)
+    if nearby is None:
+        return None
+    holdout, options = training.holdout, training.options
+    heaps = Heaps.find(training.x, stage.encoding.numbers, options.causal, nearby.step, nearby.lags)
+    if heaps is None:
+        return None
+    runner = Runner(stage, options, training.backend)
+    shown = training.batch.take(holdout.rows)._replace(x=holdout.shown)
+    estimates = runner.estimates_in(runner.prepare(shown).prepared)
+    periods, fewest = (
+        [own.period for own in nearby.profiles],
+        FEWEST_CELLS * (options.keep_rows is False),
+    )
+    return heaps.learn(shown, holdout.truth, estimates, periods, fewest)
 
 
 def _widened(stage: Stage, validation: Validation, training: Training) -> Stage:

@@ -16,6 +16,7 @@ from .._core.encodings.log_choice import choose_logs
 from .._core.encodings.outliers import mask_outliers, unbounded
 from .._core.holdout import copy_masking, runs
 from .._core.holdout.holdout import HIDDEN_SHARE, Holdout, sample_size
+from .._core.networks import Networks
 from .._core.training import Training
 from .._options import Options, listed
 
@@ -48,15 +49,30 @@ def plain_training(
     bounds = find_bounds(x, options, by_default=not published).where(encoding.numbers, unbounded(x))
     encoding = encoding.replace(outlier_bounds=outlier_bounds, bounds=bounds)
 
+    networks = None
+    if batch.keys is not None and in_runs:
+        networks = Networks.fit(x[:, encoding.numbers], batch.keys, options.causal)
+
     @cache
     def hide() -> Holdout:
         width = len(encoding.source)
         if batch.keys is not None and in_runs:
-            return runs.runs(x, batch.keys, HIDDEN_SHARE, runs.sample_size(width))
+            return runs.runs(
+                x, batch.keys, HIDDEN_SHARE, runs.sample_size(width), networks=networks
+            )
         return copy_masking.alike(x, HIDDEN_SHARE, sample_size(width), empty_rows=False)
 
     return Training(
-        batch._replace(x=x), numbers, limits, encoding, hide, options, backend, lasting, batch.x
+        batch._replace(x=x),
+        numbers,
+        limits,
+        encoding,
+        hide,
+        options,
+        backend,
+        lasting,
+        batch.x,
+        networks,
     )
 
 

@@ -81,5 +81,20 @@ class UnusedContext(Finding):
 
 
 @dataclass(frozen=True)
+class UselessKey(Finding):
+    """The time or the group cannot inform most rows."""
+
+    cause: str  # "unnamed", "single", "undated" or "shared"
+    rows: int
+
+
+@dataclass(frozen=True)
+class NothingEarlier(Finding):
+    """In one causal call, gaps that come before all the readings of their column."""
+
+    columns: list[int]
+
+
+@dataclass(frozen=True)
 class LooksCensored(Finding):
     side: str

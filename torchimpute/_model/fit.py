@@ -1,18 +1,20 @@
 """Fitting, from top to bottom: encode, fit the estimators, blend them on hidden cells, refit."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .._core.backend import Backend
-from .._core.batch import Batch, Limits
+from .._core.batch import Batch, Keys, Limits
 from .._core.blend import Blend
 from .._core.encodings.codes import find_codes
 from .._core.marginals import Marginals
 from .._core.rules.rules import Rules
 from .._core.runner import Runner
 from .._core.stage import Stage
+from .._core.timeline import sort_by, spaced
 from .._core.training import Training
 from .._core.validation import Validation
 from .._options import Options
@@ -41,8 +43,11 @@ def fit(
     A model that is not `lasting` serves one fill, and learns nothing that only more would need.
     `numbers` are the rows' own in the user's table, which has `n_rows`, if they are a sample.
     """
-    batch = batch.to(device := batch.x.device)
+    batch = batch._replace(keys=batch.keys and spaced(batch.keys)).to(device := batch.x.device)
     numbers = torch.arange(len(batch.x), device=device) if numbers is None else numbers.to(device)
+    if (order := _in_time(batch.keys)) is not None:  # so that no tie goes by the rows' order
+        batch, numbers = batch.take(order), numbers[order]
+        limits = limits and limits._replace(cells=batch.limits)
     given, stages, fits = batch.x, list[Stage](), list[inspection.Fit]()
     codes = find_codes(given, categorical)
     for method in methods(options, limits):
@@ -52,6 +57,7 @@ def fit(
             batch, numbers, categorical, codes, limits, options, backend,
             published=method.published, in_runs=method.blended, lasting=lasting,
         )  # fmt: skip
+        training = training.replace(fit_another=partial(_stage_of, options, backend, lasting))
         for change in method.encoding:
             training = change(training)
         fits.append(fit_stage(method, training))
@@ -63,6 +69,21 @@ def fit(
     )
     model = model.replace(leaves_empty_rows=where_empty_rows_stay(given, batch.keys, limits))
     return model, inspection.inspect(given, codes, fits)
+
+
+def _in_time(keys: Keys | None) -> Tensor | None:
+    """The order of the rows by stamp and unit; None if they are in it, or have no stamps."""
+    if keys is None or keys.stamp is None or keys.clock.kind == "order":
+        return None
+    order = sort_by(keys.stamp, keys.unit)
+    return None if (order.diff() > 0).all() else order
+
+
+def _stage_of(options: Options, backend: Backend, lasting: bool, batch: Batch) -> Stage:
+    """Of a table of numbers that an estimator has made, and so without the options on columns."""
+    names = "time", "causal", "method", "n_neighbors", "keep_rows", "memory_limit"
+    plain = Options(**{name: getattr(options, name) for name in names})
+    return fit(batch, (), None, plain, backend, lasting=lasting)[0].stages[0]
 
 
 def fit_stage(method: Method, training: Training) -> inspection.Fit:

@@ -26,7 +26,7 @@ from .._tables.arrays import refuse_infinity
 from .._tables.columns import Column, Label, used
 from .._tables.embedding import Encoder
 from .._tables.frames import Frame
-from . import findings, gradients, predict
+from . import findings, gradients, inspection, predict
 from .findings import Finding
 from .fit import fit
 from .model import Model
@@ -201,7 +201,9 @@ def learn(
         others = (each for each in noticed if not isinstance(each, findings.ScarceColumns))
         noticed = itertools.chain([withheld], others)
     model = model.replace(padded_by=table.padded_by)
-    return Fitted(model, table.columns, options), itertools.chain(noticed, hints)
+    return Fitted(model, table.columns, options), itertools.chain(
+        noticed, hints or inspection.useless_keys(table.keys)
+    )
 
 
 def _pairs(x: Tensor, donors: int) -> int:

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.batch import Keys
 from .._core.columnwise import any_in_row, positions, totals_by
 from .._core.constants import FEWEST_CELLS
 from .._core.stage import Stage
+from .._core.timeline import Timeline, spaced
 from .._core.training import Training
 from .._core.validation import Validation
 from .._estimators.censored.checks import looks_censored
@@ -53,6 +55,25 @@ def outlying(x: Tensor, training: Training) -> tuple[int, ...]:
 def empty_rows(x: Tensor) -> Iterator[Finding]:
     if count := len(x) - int(any_in_row(~x.isnan()).sum()):
         yield findings.EmptyRows(count)
+
+
+def useless_keys(keys: Keys | None) -> Iterator[Finding]:
+    """The first reason, if any, why the keys cannot inform most of the rows."""
+    if keys is None or len(keys.unit) < 2 * FEWEST_CELLS:
+        return
+    _, unit, sizes = keys.unit.unique(return_inverse=True, return_counts=True)
+    alone = sizes[unit] == 1
+    causes = {"unnamed": alone & ~keys.named & keys.named.any(), "single": alone & keys.named}
+    # Blank text is a name like any other, which then has nearly all the rows.
+    if len(sizes) > 2 and int((sizes > 1).sum()) == 1:
+        causes["unnamed"] = causes["unnamed"] | ~alone
+    if keys.stamp is not None:
+        point = Timeline.of(spaced(keys), 1.0).point
+        causes |= {"undated": keys.stamp.isnan(), "shared": point.bincount()[point] > 2}
+    for cause, rows in causes.items():
+        if 2 * (count := int(rows.sum())) > len(rows):
+            yield findings.UselessKey(cause, count)
+            return
 
 
 def _of_columns(x: Tensor, codes: dict[int, list[float]], training: Training) -> Iterator[Finding]:

@@ -11,7 +11,9 @@ from .._estimators.censored.estimator import Censored
 from .._estimators.neighbors.estimator import Neighbors
 from .._estimators.neighbors.fitting import GUESSERS
 from .._estimators.replicates.estimator import Replicates
+from .._estimators.temporal.across import AcrossUnits
 from .._estimators.temporal.estimator import AlongTime
+from .._estimators.temporal.nearby import Nearby
 from .._estimators.units import UnitLevels
 from .._options import Options
 from .encoding import with_logs, with_scores
@@ -24,8 +26,9 @@ class Method(NamedTuple):
     blended: bool = True  # or else the first estimator that applies answers alone
 
 
-DEFAULT = Method([*GUESSERS, Neighbors, AlongTime, UnitLevels], [with_logs, with_scores])
-PUBLISHED = Method([Neighbors, AlongTime, UnitLevels], [with_scores], published=True)
+IN_CONTEXT: list[type[Estimator]] = [AcrossUnits, AlongTime, Nearby, UnitLevels]
+DEFAULT = Method([*GUESSERS, Neighbors, *IN_CONTEXT], [with_logs, with_scores])
+PUBLISHED = Method([Neighbors, *IN_CONTEXT], [with_scores], published=True)
 CENSORED = Method([Replicates, Censored], [for_censored], blended=False)
 
 

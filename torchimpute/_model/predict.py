@@ -67,6 +67,8 @@ def _explain(stage: Stage, chunk: Chunk) -> Explained:
     values, estimated = stage.fill(chunk, answer), stage.rules.to_fill(x)
     std = encoding.deviations(answer.z, answer.variance, x.dtype)
     std = std.where(estimated & ~stage.rules.settled(chunk.batch), 0.0)
+    if heaps := stage.rules.heaps:
+        std = heaps.narrowed(std, chunk.batch.prepared["rules.off_heap"])
     alpha, neighbors = _sources(stage, chunk, answer)
     alpha = (alpha.gather(1, encoding.choose(answer.z)) * encoding.alpha_unit).where(
         estimated, torch.nan

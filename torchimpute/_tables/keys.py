@@ -11,13 +11,14 @@ from torch import Tensor
 from .._core.batch import Clock, Keys
 from .._core.holdout.duplicates import occurrences
 from .._core.seeded import mix
-from .._options import Options
-from . import frames, stamps, time_parts
-from .columns import Label, label
+from .._options import Options, several
+from . import index_levels, stamps, time_parts
+from .columns import GROUP, TIME, Label, label, locate
 from .dates import NUMERALS
-from .series import factorize, narwhals
+from .series import factorize
 from .settings import key_positions
 
+REASONS = TIME, GROUP  # for which a column is passed through
 NAMELESS = 0  # the hash of a gap in a group column
 
 
@@ -41,15 +42,30 @@ def of_frame(
     fitted: Clock | None = None,
     start: int = 0,
 ) -> Keys:
-    """From a Narwhals frame's columns of these names. It begins at row `start` of its table."""
-    nw, native = narwhals(), frame.to_native()
-    columns = list(frames.select(frame, time, "x").iter_columns()) if time else []
-    if options.time is True and has_time_index(native):
-        columns = [nw.from_native(native.index.to_series(name="the index"), series_only=True)]
+    """From a Narwhals frame's columns, or levels of its index, of these names.
+
+    It begins at row `start` of its table.
+    """
+    columns, whose = ([index_levels.column(frame, name) for name in own] for own in (time, group))
+    if options.time is True and (index := index_levels.time_of(frame)) is not None:
+        others = index_levels.beside_time(frame)
+        if not (others and fitted and fitted.kind == "order"):  # as format 2 read such an index
+            columns, whose = [index], whose or others
     spellings = _spellings(fitted, len(columns))
     when = [stamps.read(*pair, start) for pair in zip(columns, spellings, strict=True)]
-    whose = frames.select(frame, group, "x").iter_columns() if group else ()
     return _keys(len(frame), when, fitted, list(map(_hash_series, whose)), None, options, start)
+
+
+def names_in(options: Options, names: Sequence[Label]) -> tuple[list[Label], list[Label]]:
+    """Of the time's columns and the group's, among which there may be levels of an index."""
+    time, group = (
+        [own if isinstance(own, str) else names[locate(own, names, key)] for own in several(given)]
+        for key, given in (
+            ("time", () if options.time is True else options.time),
+            ("group", options.group),
+        )
+    )
+    return time, group
 
 
 def _spellings(fitted: Clock | None, count: int) -> Sequence[str]:
@@ -57,11 +73,6 @@ def _spellings(fitted: Clock | None, count: int) -> Sequence[str]:
     if fitted is None:
         return [""] * count
     return fitted.spellings if len(fitted.spellings) == count else [NUMERALS] * count
-
-
-def has_time_index(native: Any) -> bool:
-    kinds = ("DatetimeIndex", "TimedeltaIndex", "PeriodIndex")
-    return type(getattr(native, "index", None)).__name__ in kinds
 
 
 def _keys(
@@ -90,7 +101,10 @@ def _keys(
     else:
         known = _spellings(fitted, len(when)) if fitted else ()
         values, spellings = time_parts.combine(when, known, start)
-    clock = Clock("numbers" if set(spellings) == {NUMERALS} else "dates", spellings)
+    counted = all(own == NUMERALS or own.startswith(stamps.LEVELS) for own in spellings)
+    clock = (fitted or Clock("")).replace(
+        kind="numbers" if counted else "dates", spellings=spellings
+    )
     return Keys(unit, named, torch.tensor(values, dtype=torch.float64, device="cpu"), clock)
 
 

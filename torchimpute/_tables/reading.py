@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.batch import Clock, Keys, Limits
 from .._core.encodings.encoding import MAX_FEATURES
 from .._options import Options
-from . import contents, frames, hints, keys, padding, settings, streams
+from . import contents, frames, hints, index_levels, keys, padding, settings, streams, ties
 from .arrays import Table, blank_markers, read_array, refuse_infinity
 from .batches import is_stream
 from .columns import NO_VALUES, Column, Label, by_reason, label, passed, used
@@ -76,6 +76,7 @@ def _prepare_array(
     table: Table, options: Options, name: str, series: Tensor | None, lengths: Any
 ) -> Prepared:
     _demand_table(shape := (*table.leading, table.x.shape[1]), name)
+    settings.demand_keys(options, range(shape[-1]))
     steps = table.x.view(shape)
     reader = Reader(None, shape[-1], options, None, _padded_by(steps) if len(shape) > 2 else ())
     table = reader.array(table, lengths, series)
@@ -104,7 +105,7 @@ def _prepare_frame(frame: Any, options: Options, name: str, numeric: Collection[
     found = _prepared(table, columns, kept, options, name)._replace(columns=columns)
     if not table.x.isnan().any():
         return found
-    return found._replace(unused=hints.unused_keys(frame, columns, options))
+    return found._replace(unused=hints.unused_keys(frame, table.x, columns, options))
 
 
 def _prepared(
@@ -121,6 +122,9 @@ def _prepared(
     own, series = (table.columns, table.series) if isinstance(table, Frame) else (columns, None)
     names = [column.name for column in own]
     refuse_infinity(table.x, name, names)
+    if table.keys is not None:
+        clock = ties.with_spacing(table.x, table.keys)
+        table = table._replace(keys=table.keys._replace(clock=clock))
     rows = table.asked._replace(x=table.x.detach())
     rows = rows if kept is None else rows.take(kept)
     censored = settings.limits(own, [given[column.name] for column in own], rows.limits)
@@ -148,8 +152,12 @@ def _survey(
     model names them.
     """
     names = [label(own) for own in frame.columns]
-    time, group = ([names[j] for j in js] for js in settings.key_positions(options, names))
-    own_keys = keys.of_frame(frame, time, group, options) if options.in_context else None
+    settings.demand_keys(options, names, index_levels.names(frame))
+    own_keys = (
+        keys.of_frame(frame, *keys.names_in(options, names), options)
+        if options.in_context
+        else None
+    )
     kept = streams.kept_rows(len(frame), own_keys, options.max_reference)
     columns, held = [], []
     for series, setting in zip(
@@ -208,7 +216,7 @@ class Reader:
     def __call__(self, data: Any, observed: Any = None, lengths: Any = None) -> Table | Frame:
         if isinstance(data, Tensor) or not is_frame(data):
             table = read_array(data, observed)
-            if self.columns and (self.time or self.group):
+            if self.columns and any(keys.names_in(self.options, self.names)):
                 raise TypeError(
                     "the imputer was fitted on a data frame with time or group columns, which an "
                     "array lacks; pass a data frame, or fit on an array and give their positions"
@@ -226,10 +234,9 @@ class Reader:
         refuse_infinity(rows.x, "x", rows.names)
         if not self.options.in_context:
             return rows
-        time, group = ([names[j] for j in own] for own in (self.time, self.group))
         if self.columns is None:
             rows.x[:, self.time + self.group] = 0.0
-        return rows._replace(keys=self.keys(frame, time, group))
+        return rows._replace(keys=self.keys(frame, *keys.names_in(self.options, names)))
 
     def checks(self, x: Tensor) -> bool:
         """Whether x's values may be looked at, to refuse them or to warn of them."""

@@ -47,12 +47,27 @@ def for_columns(options: Options, names: Sequence[Label]) -> list[Setting]:
 
 
 def key_positions(options: Options, names: Sequence[Label]) -> tuple[list[int], list[int]]:
-    """Where the time's columns and the group's are."""
-    time = () if options.time is True else several(options.time)
-    return (
-        [locate(column, names, "time") for column in time],
-        [locate(column, names, "group") for column in several(options.group)],
+    """Where the time's columns and the group's are. A name that is absent is an index level's."""
+    time, group = (
+        [
+            locate(own, names, key)
+            for own in several(given)
+            if own in names or not isinstance(own, str)
+        ]
+        for key, given in (
+            ("time", () if options.time is True else options.time),
+            ("group", options.group),
+        )
     )
+    return time, group
+
+
+def demand_keys(options: Options, names: Sequence[Label], levels: Sequence[str] = ()) -> None:
+    """Each name of a time or a group must be a column's, or one of an index's `levels`."""
+    for key in "time", "group":
+        for own in several(getattr(options, key)):
+            if isinstance(own, str) and own not in levels:
+                locate(own, names, key)
 
 
 def numeric_markers(settings: Sequence[Setting], coded: Sequence[int]) -> Tensor | None:

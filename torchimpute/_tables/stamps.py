@@ -1,7 +1,9 @@
 """From a column of dates, times, numbers or text to plain numbers. Dates become seconds."""
 
 import datetime
+import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +11,9 @@ import numpy as np
 from . import dates
 from .columns import Label, is_number, label
 from .dates import COMPACT, FORMATS, LOCAL, NUMERALS, ZONED
-from .series import factorize, floats, narwhals
+from .series import factorize, floats, levels_of, narwhals
+
+LEVELS = "levels "  # begins the spelling of an ordered category, which lists them
 
 
 class Stamps(NamedTuple):
@@ -21,6 +25,8 @@ class Stamps(NamedTuple):
 
 def read(series: Any, spelling: str = "", start: int = 0) -> Stamps:
     """A Narwhals series that `fit` may have read in `spelling`. Errors count rows from `start`."""
+    if levels := _order(series, spelling):
+        return _of_levels(series, levels, start)
     found = _read(series, spelling, start)
     # Format 2 did not record whether typed stamps or ISO 8601 text had a zone.
     known = spelling in (*FORMATS, *COMPACT.values()) and spelling != NUMERALS
@@ -33,6 +39,33 @@ def read(series: Any, spelling: str = "", start: int = 0) -> Stamps:
             "with pandas' tz_localize"
         )
     return found
+
+
+def _order(series: Any, spelling: str) -> list[str]:
+    """The levels of an ordered category, such as visits, unless they spell times in that order."""
+    if spelling:
+        return json.loads(spelling.removeprefix(LEVELS)) if spelling.startswith(LEVELS) else []
+    levels, ordered = levels_of(series)
+    if not ordered or not all(isinstance(level, str) for level in levels):
+        return []
+    with suppress(ValueError):
+        if (np.diff(_of_texts(list(levels), "", str)[0]) > 0).all():
+            return []
+    return list(levels)
+
+
+def _of_levels(series: Any, levels: list[str], start: int) -> Stamps:
+    index, distinct = factorize(series)
+    name, places = label(series.name), {level: place for place, level in enumerate(levels)}
+    for place, value in enumerate(distinct):
+        if value not in places:
+            raise ValueError(
+                f"time column {name!r} holds {value!r} at row "
+                f"{start + int((index == place).argmax()):,}, which is none of the levels that the "
+                "imputer was fitted on; fit with a dtype that lists it in its place"
+            )
+    values = np.array([*(places[value] for value in distinct), np.nan])[index]
+    return Stamps(name, values, "number", LEVELS + json.dumps(levels))
 
 
 def _read(series: Any, spelling: str, start: int) -> Stamps:
@@ -117,7 +150,7 @@ def _find_format(texts: Sequence[str], fault: Callable[[int], str]) -> tuple[lis
         raise ValueError(
             f"{fault(max(map(len, readings.values())))}, which is no date, time or number like "
             "those before it; mend it, or write the column as in 2024-03-01 18:00, with a time "
-            "zone in every cell or in none"
+            "zone in every cell or in none. Number visits, or make them an ordered category"
         )
     first = readings[fitting[0]]
     for other in fitting[1:] if fitting[0] not in (NUMERALS, LOCAL, ZONED) else ():

@@ -40,6 +40,7 @@ class Tally:
     empty: int = 0  # rows of a censored table that have no reading
     cells: Counter[str] = field(default_factory=Counter)  # the fills in each column
     far: Counter[str] = field(default_factory=Counter)  # its batches with values far from the fit's
+    early: int = 0  # gaps that a causal fill has no earlier reading for
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(**{name: own + getattr(other, name) for name, own in vars(self).items()})
@@ -98,7 +99,10 @@ class BatchFiller:
         empty = np.zeros(len(table), bool) if rows.left is None else rows.left.numpy()
         left, protected = int((wanted & ~missing)[~empty].sum()), int((gaps & ~wanted).sum())
         cells = Counter({name: len(at) for name, at, _ in changes})
-        self.tally += Tally(len(table), fallbacks, left, protected, int(empty.sum()), cells)
+        early, left = (left, 0) if self.fitted.options.max_gap is None else (0, left)
+        self.tally += Tally(
+            len(table), fallbacks, left, protected, int(empty.sum()), cells, early=early
+        )
         if self.progress is not None:
             self.progress.update(len(table))
         added = [std[:, j].numpy() for j in self._with_std]

@@ -14,10 +14,12 @@ from .._core.batch import Keys
 from .._core.encodings.encoding import MAX_FEATURES
 from .._model import saving
 from .._model.fitted import Fitted, learn
+from .._model.replay import for_own_rows
 from .._options import RUNTIME, Options
 from .._runtime.devices import available, fastest
 from .._tables import frames, reading
 from .._tables.columns import GROUP, TIME, Column, Label, by_reason, listing, passed, used
+from .._tables.keys import names_in
 from .._tables.streams import DEFAULT_CAP
 from . import summary
 from .arguments import as_column, as_typed, flag, with_numbers
@@ -123,9 +125,14 @@ def training_data(
     return TrainingData(table, [*names], checked)
 
 
-def new_model(source: Source, flags: Namespace, absent: frozenset[str] = frozenset()) -> FileModel:
+def new_model(
+    source: Source, flags: Namespace, absent: frozenset[str] = frozenset(), own_rows: bool = False
+) -> FileModel:
+    """`own_rows` says that it is to fill this very file."""
     given = training_data(source, flags, absent)
     fitted, noticed = learn(given.table, given.options, torch.device("cpu"))
+    if own_rows:
+        fitted, noticed = for_own_rows(fitted, noticed, given.table)
     columns = fitted.columns or _numbered(fitted, given.names)
     source.notes += summary.findings(noticed, given.table.names)
     return FileModel(fitted, used(columns))
@@ -147,7 +154,11 @@ def model_for(source: Source, flags: Namespace) -> FileModel:
                 fitted.model.snapping(flags.options["snap"]), snap=flags.options["snap"]
             )
         return _align(fitted, source, flags, "model")
-    return _from_reference(source, flags) if flags.reference else new_model(source, flags)
+    return (
+        _from_reference(source, flags)
+        if flags.reference
+        else new_model(source, flags, own_rows=True)
+    )
 
 
 def _from_reference(source: Source, flags: Namespace) -> FileModel:
@@ -186,7 +197,7 @@ def key_reader(model: FileModel, source: Source) -> Callable[[], Iterator[Keys]]
     own = _spellings(reader.names, source.names)
     if not reader.columns and (reader.time or reader.group):
         raise ValueError("the model's time or group is a position in an array; fit it on a file")
-    time, group = ([str(reader.names[j]) for j in js] for js in (reader.time, reader.group))
+    time, group = ([*map(str, own)] for own in names_in(reader.options, reader.names))
     if absent := [name for name in (*time, *group) if name not in own]:
         raise ValueError(f"{source.label} lacks {listing(absent)}, the model's time or group")
     time, group = [own[name] for name in time], [own[name] for name in group]

@@ -38,6 +38,10 @@ def filled(tally: Tally, names: list[str]) -> list[str]:
     lines += [f"  {name}{count.rjust(width - len(name))}" for name, count in counts.items()]
     if tally.left:
         lines.append(f"Left unfilled: {counted(tally.left, 'cell')} in runs past --max-gap.")
+    if tally.early:
+        lines.append(
+            f"Left unfilled: {counted(tally.early, 'cell')} before any reading (--causal)."
+        )
     if tally.empty:
         lines += findings([RowsLeft(tally.empty)], names)
     if tally.kept:

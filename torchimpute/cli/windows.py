@@ -69,8 +69,8 @@ class Windows:
 
     def _needs(self) -> np.ndarray:
         """For each batch, the first and the last batch that its fills depend on; (batches, 2)."""
-        reach = self.fitted.model.reach or 0.0
-        found = [_spans(number, keys) for number, keys in enumerate(self.keys())]
+        reach, together = self.fitted.model.reach or 0.0, self.fitted.model.stages[-1].together
+        found = [_spans(number, together(keys)) for number, keys in enumerate(self.keys())]
         needs = np.arange(len(found))[:, None].repeat(2, 1)
         spans = Spans(*map(np.concatenate, zip(*found, strict=True)))
         _, unit, counts = np.unique(spans.unit, return_inverse=True, return_counts=True)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..batch import Keys
 from ..columnwise import latest_true
+from ..networks import Networks
 from ..seeded import mix, to_uniform
 from ..timeline import changes, ends, some_stretches, sort_by, usual_step
 from .holdout import MOST_CELLS, Holdout
@@ -21,20 +22,28 @@ def sample_size(features: int) -> int:
 
 
 def runs(
-    x: Tensor, keys: Keys, share: float, most_rows: int, seed: int = 0, long: bool = False
+    x: Tensor,
+    keys: Keys,
+    share: float,
+    most_rows: int,
+    seed: int = 0,
+    long: bool = False,
+    networks: Networks | None = None,
 ) -> Holdout:
     """A sample of stretches of consecutive rows, and about `share` of their known cells.
 
     The rows come in a random order. With `long`, the runs are not copied but all of one length.
+    A stretch of one of the `networks` has all its units.
     """
-    rows = some_stretches(keys, usual_step(keys), most_rows, STRETCH)
+    together, length = (networks.joined(keys), STRETCH // 4) if networks else (keys, STRETCH)
+    rows = some_stretches(together, usual_step(keys), most_rows, length)
     truth = x[rows]
     distinct, place, opens = _sequence(truth, keys.take(rows))
-    hidden = _copy_runs(~truth[distinct].isnan(), opens, share, seed, long)[place] & ~truth.isnan()
+    hidden = copy_runs(~truth[distinct].isnan(), opens, share, seed, long)[place] & ~truth.isnan()
     return Holdout(rows, truth, hidden).select(mix(place, seed).argsort(stable=True))
 
 
-def _copy_runs(seen: Tensor, opens: Tensor, share: float, seed: int, long: bool) -> Tensor:
+def copy_runs(seen: Tensor, opens: Tensor, share: float, seed: int, long: bool) -> Tensor:
     """The cells to hide, among rows in order of unit and time. `opens` marks each unit's first.
 
     Each unit takes on gaps from another of about its length, at the same place in its life, so late
@@ -70,11 +79,16 @@ def _copy_runs(seen: Tensor, opens: Tensor, share: float, seed: int, long: bool)
 
     invented = (min(8, max(2, int(lengths.median()) // 3)),) if long else INVENTED
     chance = (wanted - hidden.sum(0)) / seen.sum(0).clamp_min(1) / len(invented)
-    columns = torch.arange(seen.shape[1], device=seen.device)
     for length in invented:
-        run = (index - (index - first) % length)[:, None] * len(columns) + columns
-        hidden |= seen & (to_uniform(mix(run, ROUNDS + length, seed)) < chance)
+        hidden |= seen & runs_of(length, chance, first, seen.shape[1], seed)
     return hidden & (seen & ~hidden).any(0)
+
+
+def runs_of(length: int, chance: Tensor | float, first: Tensor, width: int, seed: int) -> Tensor:
+    """Random runs of one length in each column; (rows, width). `first` is each unit's first row."""
+    index, columns = (torch.arange(size, device=first.device) for size in (len(first), width))
+    run = (index - (index - first) % length)[:, None] * width + columns
+    return to_uniform(mix(run, ROUNDS + length, seed)) < chance
 
 
 def _sequence(x: Tensor, keys: Keys) -> tuple[Tensor, Tensor, Tensor]:

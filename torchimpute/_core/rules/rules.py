@@ -10,7 +10,9 @@ from torch import Tensor
 from ..batch import Batch
 from ..encodings.encoding import Encoding
 from ..parts import Form, Part
+from ..seeded import mix, to_uniform
 from .constants import UnitConstants
+from .heaps import Heaps
 from .links import Links
 from .max_gap import MaxGap
 from .support import Support
@@ -32,6 +34,7 @@ class Rules(Part):
     support: Support | None = None
     links: Links | None = None
     totals: tuple[Totals, ...] = ()
+    heaps: Heaps | None = None
 
     def is_consistent(self) -> bool:
         links = self.links is None or (
@@ -42,7 +45,10 @@ class Rules(Part):
     @property
     def reach(self) -> float | None:
         """As for an estimator."""
-        return max((rule.reach for rule in (self.constants, self.max_gap) if rule), default=None)
+        return max(
+            (rule.reach for rule in (self.constants, self.max_gap, self.heaps) if rule),
+            default=None,
+        )
 
     @torch.inference_mode(False)  # they may be learnt during a draw, and outlive it
     @torch.no_grad()
@@ -82,6 +88,13 @@ class Rules(Part):
         Those come with `seeds`, (draws, rows), for the choices that the rules leave.
         """
         x = batch.x
+        if self.heaps:
+            kept = self.heaps.kept(chances := batch.prepared["rules.off_heap"])
+            if seeds is not None:
+                kept = to_uniform(mix(seeds[..., None], self.heaps.columns)) < kept
+            elif self.snap:
+                kept = chances > 0.5
+            filled = self.heaps.apply(x, filled, kept)
         if self.support and (self.snap or seeds is not None) and not self.allows_anything:
             given, flat = (each.flatten(0, -2) for each in (x.expand_as(filled), filled))
             own = None if seeds is None else seeds.flatten()

@@ -4,9 +4,20 @@ from torch import Tensor
 
 from ..._core.batch import Keys
 from ..._core.columnwise import earliest_true, latest_true
+from ..._core.estimator import Chunk
+from ..._core.noise import Noise, normal_scores
+from ..._core.stage import Answer
 from ..._core.timeline import Timeline
 
 DOUBLINGS = 9  # a draw remembers the noise of its last 512 rows
+
+
+def paths_of(chunk: Chunk, answer: Answer, step: float, causal: bool) -> Noise:
+    """Each run of gaps is a random path."""
+    assert answer.variance is not None
+    white = normal_scores(chunk.batch, chunk.z.shape[1]).transpose(0, 1)
+    paths = path_noise(white, answer.variance, ~chunk.observed, chunk.keys, step, causal)
+    return Noise(paths.transpose(0, 1))
 
 
 def path_noise(

@@ -24,6 +24,7 @@ from ..._core.stage import Stage
 from ..._estimators.feature_groups import widened
 from ..._estimators.gaussian import Gaussian
 from ..._estimators.neighbors.estimator import Neighbors
+from ..._estimators.temporal.scales import Scales
 from ..model import Model, Summary
 from .arithmetic import StraightTailedLog, TwoBlends
 
@@ -160,12 +161,13 @@ def _in_context(stage: Stage, old: Stored) -> Stage:
     estimators, rules = list(stage.estimators), stage.rules
     weights, gain = old.blend.weights.mT.clone(), old.blend.gain.clone()
     if along:
-        log, edges = along.warp, old.estimators.edges
+        warp = along.warp
+        log: Any = StraightTailedLog(warp.low, warp.high, warp.bend)
+        scales = Scales(along.spike, along.bounds, log, warp.centre, warp.scale, widest=1e100)
         estimators.append(
             _same(
-                along, anchored=None, warp=None, features=old.live, centre=log.centre,
-                scale=log.scale, log=StraightTailedLog(log.low, log.high, log.bend), widest=1e100,
-                edges=edges,
+                along, anchored=None, warp=None, spike=None, bounds=None, features=old.live,
+                scales=scales, edges=old.estimators.edges,
             )
         )  # fmt: skip
     else:  # a gap in a known unit had the first stratum
