@@ -20,8 +20,8 @@ from ..._core.parts import Form, Part
 from .detection import Detection
 
 PRIOR_UNITS = 10  # the weight of all the features' correlation beside one feature's own
-RARE_SHARE = 0.15  # of the effects, among many units
-RARE_IN_CAVITIES = 10.0  # a rare effect's variance is this many times a cavity's,
+LEAST_RARE_SHARE = 0.03  # of the effects, among many units
+RARE_IN_CAVITIES = 10.0  # a rare effect's variance is at least this many times a cavity's,
 RARE_IN_COLUMNS = 3.0  # plus this many times the column's
 
 
@@ -40,7 +40,7 @@ class UnitEffects(Part):
     correlation: Annotated[Tensor, Form("features")]  # ρ
     rare_variance: Annotated[Tensor, Form("features")]  # what a rare effect's has beyond ρ
     last: Annotated[Tensor, Form("features")]  # the least observed value of side · z
-    rare_share: float = RARE_SHARE
+    rare_share: float = 0.15
     nodes: int = 12  # for each of the two kinds of effect
 
     @classmethod
@@ -58,10 +58,12 @@ class UnitEffects(Part):
         own = products / pairs / (squares + unsure).mean(0).clamp_min(1e-12)
         count = (sizes > 1).sum()
         pooled = (count * own + PRIOR_UNITS * own.mean()) / (count + PRIOR_UNITS)
-        rare = RARE_IN_CAVITIES + RARE_IN_COLUMNS / cavity.variance.mean(0)
-        last = (detection.side * z).where(observed, torch.inf).amin(0).nan_to_num(posinf=0.0)
         # A few units are the conditions of an experiment, which was designed for large effects.
-        return cls(pooled.clamp(1e-3, 0.95), rare, last, max(RARE_SHARE, 1 / max(2, len(sizes))))
+        # Those are then taken nearly at face value, since a shrunken fold change is a biased one.
+        share = max(LEAST_RARE_SHARE, 1 / max(2, len(sizes)))
+        rare = RARE_IN_CAVITIES * (1 + 3 * share) + RARE_IN_COLUMNS / cavity.variance.mean(0)
+        last = (detection.side * z).where(observed, torch.inf).amin(0).nan_to_num(posinf=0.0)
+        return cls(pooled.clamp(1e-3, 0.95), rare, last, share)
 
     def mixture(
         self, z: Tensor, observed: Tensor, cavity: Moments, detection: Detection, units: Tensor
