@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchimpute import Imputer, impute
 from torchimpute._core.batch import Clock, Keys
+from torchimpute._core.encodings.angles import Angle
 from torchimpute._core.networks import LARGEST_NETWORK, Networks
 from torchimpute._core.readings import Readings
 from torchimpute._core.timeline import Timeline
@@ -349,3 +350,38 @@ def test_intervals_stay_honest_when_later_rows_are_rougher():
     assert (
         0.85 < (abs(found.values - truth[2000:]) < 1.645 * found.std)[found.missing].mean() < 0.95
     )
+
+
+@pytest.mark.parametrize(
+    ("turn", "start", "points"), [(360, 0, 360), (360, 0, 16), (2 * np.pi, -np.pi, 10**6)]
+)
+def test_an_angle_is_filled_around_its_circle(turn, start, points, tmp_path):
+    rng = np.random.default_rng(0)
+    turns = (0.03 * drift(rng, 800, memory=0.95) * points).round() % points / points
+    gaps, truth = rng.random(800) < 0.2, start + turn * turns
+    log = log_of(truth, gaps).assign(kind=rng.choice(["a", "b"], 800))
+    Imputer(time="at").fit(log).save(tmp_path / "model.pt")
+    found = (imputer := Imputer.load(tmp_path / "model.pt")).explain(log)
+
+    def errors(filled):
+        assert filled.y.between(start, start + turn).all()
+        return abs((((filled.y - truth) / turn + 0.5) % 1 - 0.5)[gaps])
+
+    assert errors(found.values).mean() < 0.03  # a straight scale gives 0.08
+    assert 0.8 < (errors(found.values) < 1.645 * found.std.y[gaps] / turn).mean() < 0.98
+    assert errors(imputer.sample(log, 1)[0]).mean() < 0.05
+    assert imputer.encode(log).numbers.shape == (800, 1)
+
+
+@pytest.mark.parametrize("kind", ["switch", "showers", "noise", "ramp"])
+def test_a_range_of_360_makes_no_angle(kind, rain):
+    rng = np.random.default_rng(0)
+    values = {
+        "switch": (drift(rng, 900, memory=0.7) > 0) * rng.uniform(340, 359, 900),
+        "showers": rain / rain.max() * 359,
+        "noise": rng.uniform(0, 360, 900),
+        "ramp": np.linspace(0, 360, 900),
+    }[kind]
+    steps = torch.arange(len(values))
+    keys = Keys(0 * steps, steps < 0, steps.double(), Clock("numbers"))
+    assert Angle.find(torch.tensor(values)[:, None], (), keys) == ()

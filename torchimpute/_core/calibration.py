@@ -51,7 +51,7 @@ class Calibration(Part):
         `row_share` (strata, features) is the weight of the estimates that come from a gap's row.
         A category keeps its raw variance: its errors are too far from normal for a quantile.
         """
-        numeric, whole = training.encoding.level.isnan(), training.moments.variance
+        numeric, whole = training.encoding.continuous, training.moments.variance
         judged = holdout.hidden & numeric
         raw, squares = raw.where(judged, torch.nan), (mean - holdout.truth).square()
         typical = quantiles(raw.maximum(squares / 4), 0.5)[0].nan_to_num()

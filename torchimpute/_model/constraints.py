@@ -89,7 +89,8 @@ def _heaps(stage: Stage, training: Training) -> Heaps | None:
     if nearby is None:
         return None
     holdout, options = training.holdout, training.options
-    heaps = Heaps.find(training.x, stage.encoding.numbers, options.causal, nearby.step, nearby.lags)
+    straight = stage.encoding.numbers & stage.encoding.level.isnan()[stage.encoding.first]
+    heaps = Heaps.find(training.x, straight, options.causal, nearby.step, nearby.lags)
     if heaps is None:
         return None
     runner = Runner(stage, options, training.backend)

@@ -10,6 +10,7 @@ from .._core.backend import Backend
 from .._core.batch import Batch, Limits
 from .._core.columnwise import extremes
 from .._core.encodings import outliers
+from .._core.encodings.angles import Angle
 from .._core.encodings.bounds import find_bounds
 from .._core.encodings.encoding import fit_encoding
 from .._core.encodings.log_choice import choose_logs
@@ -45,7 +46,8 @@ def plain_training(
             outlier_bounds, outliers.find_outlier_bounds(x, categorical)
         )
         x = mask_outliers(x, outlier_bounds)
-    encoding = fit_encoding(x, categorical, options.standardize, listed(options.ordinal))
+    angles = Angle.find(x, categorical, batch.keys) if in_runs and options.standardize else ()
+    encoding = fit_encoding(x, categorical, options.standardize, listed(options.ordinal), angles)
     bounds = find_bounds(x, options, by_default=not published).where(encoding.numbers, unbounded(x))
     encoding = encoding.replace(outlier_bounds=outlier_bounds, bounds=bounds)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..columnwise import moments, power_of_two
 from ..parts import Form, Part
+from .angles import Angle
 from .categories import MOST_INDICATORS, N_SCORES, Ordinals, Scores
 from .log_transform import LogTransform
 from .outliers import unbounded
@@ -28,13 +29,13 @@ class Encoding(Part):
     name = "encoding"
 
     source: Annotated[Tensor, Form("features", below="columns")]  # each feature's column
-    # An indicator's category, NaN for a number or a rank, and inf for a score.
+    # An indicator's category; NaN for a number or a rank, inf for a score and -inf for an angle.
     level: Annotated[Tensor, Form("features", finite=False)]
     offset: Annotated[Tensor, Form("features")]
     scale: Annotated[Tensor, Form("features")]
     first: Annotated[Tensor, Form("columns", below="features")]  # each column's first feature
     empty: Annotated[Tensor, Form("columns", dtype=torch.bool)]  # where there was no value
-    # The categories that have no order.
+    # The columns of several features: categories that have no order, and angles.
     categorical: Annotated[Tensor, Form("categorical columns", below="columns")]
     # Each of those columns' features, padded by its last.
     slots: Annotated[Tensor, Form("categorical columns", "levels", below="features")]
@@ -46,21 +47,28 @@ class Encoding(Part):
     scored: tuple[Scores, ...] = ()  # the categories of many levels
     # Two values inside the outlier bounds, such as -999 and 999, that are outliers all the same.
     codes: Annotated[Tensor | None, Form(2, "columns", finite=False)] = None
+    angles: tuple[Angle, ...] = ()
 
     def named_sizes(self) -> dict[str, int]:
         return {"columns": len(self.first), "features": len(self.source), "inputs": len(self.first)}
 
     def is_consistent(self) -> bool:
         width = len(self.source)
-        places = [(self.source == own.column).nonzero()[:, 0].tolist() for own in self.scored]
-        expected = [list(range(*own.features.indices(width))) for own in self.scored]
+        several: list[Scores | Angle] = [*self.scored, *self.angles]
+        places = [(self.source == own.column).nonzero()[:, 0].tolist() for own in several]
+        expected = [list(range(*own.features.indices(width))) for own in several]
         one_each = width == len(self.first) or bool(len(self.categorical))
         return width > 0 and one_each and places == expected and all(places)
 
     @property
+    def continuous(self) -> Tensor:
+        """True for the features of numbers, ranks and angles."""
+        return ~(self.level > -torch.inf)
+
+    @property
     def numbers(self) -> Tensor:
         """True for the columns that hold numbers, and not categories of any kind."""
-        numbers = self.level.isnan()[self.first]
+        numbers = self.continuous[self.first]
         return numbers.index_fill(0, self.ordinals.columns, False) if self.ordinals else numbers
 
     @property
@@ -88,6 +96,8 @@ class Encoding(Part):
         usable = self.inliers(x)
         if len(self.categorical):
             seen = (x[:, self.categorical, None] == self.level[self.slots]).any(2)
+            if self.angles:
+                seen = seen | (usable & self.numbers)[:, self.categorical]
             usable = usable.index_copy(1, self.categorical, seen)
         for scores in self.scored:
             usable[:, scores.column] = scores.find(x[:, scores.column])[1]
@@ -108,6 +118,8 @@ class Encoding(Part):
             z = torch.where(self.level.isnan(), z, z == self.level)
         for scores in self.scored:
             z[:, scores.features] = scores.table[scores.find(x[:, scores.column])[0], 1:]
+        for angle in self.angles:
+            z[:, angle.features] = angle.forward(x)
         z = z.sub_(self.offset).div_(self.scale + inert).nan_to_num_().mul_(usable & ~inert)
         return z.clamp_(-FARTHEST, FARTHEST), usable | inert
 
@@ -123,7 +135,10 @@ class Encoding(Part):
 
     def place(self, x: Tensor) -> Tensor:
         """Where bounds or limits lie in z. They stay infinite or NaN if they are."""
-        return (self._spread(self._logged(x)) - self.offset) / (self.scale + (self.scale == 0))
+        z = (self._spread(self._logged(x)) - self.offset) / (self.scale + (self.scale == 0))
+        for angle in self.angles:  # a circle has no ends
+            z[0, angle.features], z[1:, angle.features] = -torch.inf, torch.inf
+        return z
 
     def decode(self, z: Tensor, variance: Tensor | None = None) -> Tensor:
         """The columns, in their own units, that z stands for.
@@ -135,6 +150,8 @@ class Encoding(Part):
             levels = torch.where(self.level.isnan(), raw, self.level)
             for scores in self.scored:
                 levels[:, scores.features] = scores.nearest(features)[:, None]
+            for angle in self.angles:
+                levels[:, angle.features] = angle.inverse(features)[:, None]
             raw = levels.gather(1, self.choose(z))
         if self.ordinals:
             raw = self.ordinals.inverse(raw)
@@ -154,6 +171,9 @@ class Encoding(Part):
         if self.log:
             mean, columns = (z * self.scale + self.offset)[:, self.first], self.log.columns
             std[:, columns] = self.log.std(mean, std.square())[:, columns]
+        for angle in self.angles:
+            spread = variance.clamp_max(FARTHEST) * self.scale.square()
+            std[:, angle.column] = angle.std(z * self.scale + self.offset, spread)
         known = variance.gather(1, chosen) < torch.inf
         return std.clamp_max(torch.finfo(dtype).max).where(known, torch.inf).to(dtype)
 
@@ -178,6 +198,7 @@ def fit_encoding(
     categorical: Sequence[int],
     standardize: bool,
     orders: Sequence[tuple[int, Sequence[float]]] = (),
+    angles: Sequence[Angle] = (),
 ) -> Encoding:
     """Learn the categories and the scales of x's columns. It has no bounds of either kind yet.
 
@@ -189,9 +210,11 @@ def fit_encoding(
     numbers = ordinals.forward(x) if ordinals else x
     offset, scale, counts = moments(numbers)
     empty = counts == 0
-    positions = torch.tensor(list(levels), dtype=torch.long, device=x.device)
+    positions = torch.tensor(
+        [*levels, *(own.column for own in angles)], dtype=torch.long, device=x.device
+    )
     widths = torch.ones_like(empty, dtype=torch.long)
-    sizes = positions.new_tensor([len(found) for found in levels.values()])
+    sizes = positions.new_tensor([len(found) for found in levels.values()] + [2] * len(angles))
     widths[positions] = sizes.masked_fill(sizes > MOST_INDICATORS, N_SCORES)
     if widths.sum() > MAX_FEATURES:
         raise ValueError(
@@ -220,10 +243,15 @@ def fit_encoding(
         level[own], offset[own] = found.double(), share
         if standardize:  # together, a column's indicators vary as much as one number
             scale[own] = (share * (1 - share)).sum().sqrt()
+    angles = [angle.replace(first=int(first[angle.column])) for angle in angles]
+    for angle in angles:
+        points = angle.forward(x)[~x[:, angle.column].isnan()]
+        level[angle.features], offset[angle.features] = -torch.inf, points.mean(0)
+        scale[angle.features] = points.var(0).sum().sqrt()
     limits = unbounded(x), unbounded(x)
     return Encoding(
         source, level, offset, scale, first, empty, positions, slots, *limits, standardize, None,
-        ordinals, tuple(scored),
+        ordinals, tuple(scored), angles=tuple(angles),
     )  # fmt: skip
 
 

@@ -131,4 +131,4 @@ def _fill(stage: Stage, chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
 
 def _numbers(training: Training) -> Tensor:
     features = varied_features(training.encoding)
-    return features[training.encoding.level[features].isnan()]
+    return features[training.encoding.continuous[features]]
