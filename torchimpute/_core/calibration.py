@@ -14,6 +14,7 @@ from .training import Training
 
 FAMILIAR = 0.95  # the share of the holdout's distances and variances that count as tested
 APART = 10  # times the typical variance, from which a cell is of a harder kind
+SHORT = 6  # the strata before this one are those of gaps in runs of up to five steps
 FEW, ENOUGH = 8, 20  # values in a column: up to FEW, nothing is known of it but their scatter
 
 
@@ -62,6 +63,13 @@ class Calibration(Part):
         pooled = _log_gain(ratios.view(-1, 1)) * counts.sum() / (counts.sum() + 5)
         gain = ((counts * _log_gain(ratios) + PRIOR_CELLS * pooled) / (counts + PRIOR_CELLS)).exp()
         gain = gain * _stratum_gains(ratios / gain, strata, len(row_share))[:, None]
+        if strata is not None:  # a column's short gaps may need another factor than its long ones
+            for kind in slice(SHORT), slice(SHORT, None):
+                own = (ratios / by_stratum(gain, strata)).where(
+                    (strata < SHORT) == (kind.stop == SHORT), torch.nan
+                )
+                sizes = (~own.isnan()).sum(0).double()
+                gain[kind] *= (_log_gain(own) * sizes / (sizes + PRIOR_CELLS)).exp()
         gain = gain.where(numeric, 1.0)
 
         ceiling = quantiles(raw, FAMILIAR)[0].nan_to_num()

@@ -34,9 +34,7 @@ RANDOM_DONORS, BESIDE_NEIGHBORS = 128, 24  # from the whole column: alone, and w
 AMONG_MANY, AMONG_FEW = 0.1, 3.0
 END_SHARE = 1e-3
 DRAW_CELLS = 30  # numbers that one draw holds for each feature
-MOST_LOG_VARIANCE = (
-    2.0  # variance of a draw's logarithm; with more, nearly all would lie far below the fill
-)
+LEAST_SHAPE = 0.16  # of a gamma distribution; with less, nearly all draws lie far below the fill
 
 
 def sample(batch: Batch, runners: Sequence[Runner], n: int, seed: Tensor, start: int = 0) -> Tensor:
@@ -90,7 +88,7 @@ def _draw(stage: Stage, real: Tensor | None, chunk: Chunk) -> tuple[Tensor]:
 
 
 def _normal(answer: Answer, noise: Noise, encoding: Encoding, support: Support | None) -> Tensor:
-    """Normal draws, or for numbers with one bound log-normal ones with the same mean and variance.
+    """Normal draws, or for numbers with one bound gamma ones with the same mean and variance.
 
     Far from the bound that changes little. Near it, as a rule at zero, normal draws would pile up.
     """
@@ -104,8 +102,8 @@ def _normal(answer: Answer, noise: Noise, encoding: Encoding, support: Support |
     height = height.where(height > 0, margin)
     floor = margin.minimum(height / 2)  # the last known value, unless the fill is near or past it
     room = height - floor
-    spread = (variance / room.square().clamp_min(TINY)).log1p().clamp_max(MOST_LOG_VARIANCE)
-    skewed = floor + room * (side * spread.sqrt() * noise.scores - spread / 2).exp()
+    shape = (room.square() / variance.clamp_min(TINY)).clamp(LEAST_SHAPE, 1e12)
+    skewed = floor + room * _gamma(shape, side * noise.scores)
     if encoding.log:  # these are skewed already, and only need to be kept in range
         top = side * (ends[1].maximum(z) + 1 / encoding.scale - bound)  # e times the largest value
         kept = floor + room * (step.clamp_max(0) / room.clamp_min(TINY)).exp() + step.clamp_min(0)
@@ -113,6 +111,15 @@ def _normal(answer: Answer, noise: Noise, encoding: Encoding, support: Support |
         skewed = kept.minimum(top).where(logged & (side > 0), skewed)
     applies = (side != 0) & encoding.numbers[encoding.source] & (encoding.scale > 0)
     return (bound + side * skewed).where(applies, z + step)
+
+
+def _gamma(shape: Tensor, scores: Tensor) -> Tensor:
+    """The quantiles of a gamma distribution with mean 1, at these normal scores.
+
+    Wilson and Hilferty's cube is close except near 0, where the distribution is a power law.
+    """
+    cube = (1 - 1 / (9 * shape) + scores / (9 * shape).sqrt()) ** 3
+    return cube.maximum(((log_ndtr(scores) + (shape + 1).lgamma()) / shape).exp() / shape)
 
 
 def _with_categories(z: Tensor, probabilities: Tensor, noise: Noise, encoding: Encoding) -> Tensor:

@@ -101,7 +101,9 @@ class Nearby(Estimator):
         return model._learn(training, training.shown, periods)
 
     def refit(self, training: Training, stage: Stage) -> "Nearby":
-        return self._learn(training, training.known, [own.period for own in self.profiles])
+        """The variances stay, since the calibration was made for them."""
+        model = self._learn(training, training.known, [own.period for own in self.profiles])
+        return model.replace(roughness=self.roughness, deviation=self.deviation)
 
     def predict(self, chunk: Chunk) -> Prediction:
         whole = Timeline.of(chunk.keys, self.step)
@@ -237,7 +239,8 @@ class Nearby(Estimator):
             weights[0] += 1
             model = model.replace(partners=partners, weights=(*model.weights, weights))
         errors = (target - (examples * model.weights[-1].flatten(1).T[cell]).sum(1)).abs()
-        errors = errors / gather([model._local_roughness(mask.y, mask.around) for mask in masks])
+        spread = gather([model._local_roughness(mask.y, mask.around) for mask in masks])
+        errors = errors / spread.clamp_min(0.1)  # or the smoothest units would set the scale
         return model.replace(deviation=_deviations(errors, cell, shape))
 
     def _maskings(self, y: Tensor, around: Readings) -> Iterator[Masking]:
