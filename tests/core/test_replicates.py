@@ -37,6 +37,7 @@ def samples(condition, seed=0, batch=0.0, changed=0.1, switched=0.02):
         ([0] * 3 + [1] * 9, {}),
         ([0, 1, 2, 3] * 4, {}),
         ([0, 1] * 10, {"batch": 0.4}),
+        ([0, 1] * 10, {"batch": 0.4, "switched": 0}),
         ([0] * 8, {"changed": 0, "switched": 0}),
         ([0] * 20, {"changed": 0, "switched": 0, "batch": 0.4}),
     ],
@@ -47,6 +48,14 @@ def test_the_conditions_are_found_and_a_factor_is_none(condition, more):
     members = find_conditions(y)
     assert ((members @ members.T).numpy() == np.equal.outer(condition, condition)).all()
     assert (find_factors(y, members)[0].norm() > 1) == ("batch" in more)
+
+
+def test_a_factor_that_differs_between_the_conditions_is_no_change():
+    rng, members = np.random.default_rng(0), torch.eye(2).double().repeat(6, 1)
+    truth = rng.normal(0, 2, 12) + np.tile([-1, 1], 6)
+    y = 9 * rng.normal(size=(4000, 1)) + rng.normal(size=(4000, 1)) * truth
+    loadings = find_factors(torch.tensor(y + rng.normal(size=y.shape)), members)[0][:, 0].numpy()
+    assert abs(np.corrcoef(loadings, truth)[0, 1]) > 0.99
 
 
 def test_strays_are_set_apart_and_rounded_values_are_not():

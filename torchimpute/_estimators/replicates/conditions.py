@@ -13,6 +13,7 @@ from torch.nn.functional import normalize
 
 from ..._core.columnwise import quantiles
 from ..._core.constants import LEAST_VARIANCE, TINY
+from ..._core.linalg import ridge
 from ..._core.linalg.factors import principal_axes
 
 FEWEST_SAMPLES = 4  # two conditions of two
@@ -21,6 +22,7 @@ MOST_FACTORS = 10
 INSIDE = 0.85  # of a split's squared length; a cut through a normal factor has 0.64
 HEAVIER = 1.1  # the tails of the changes along a split, over those of the noise
 MARGIN = 1.0  # in deviations, on the largest singular value that noise would give
+STARTING_ROWS = 32
 FEWEST_ROWS = 4  # whose gaps follow a split
 
 
@@ -68,12 +70,17 @@ def find_factors(y: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
     """What varies within the conditions: loadings in noise deviations, and the noise's variance."""
     total, y, free = typical_noise(y, members), y[_high(y)], len(members) - members.shape[1]
     deviations, seen = _deviations(y, members), (~y.isnan()).double()
-    covariance = deviations.T @ deviations / (seen.T @ seen + 1)
-    centring = torch.ones_like(y[0]).diag() - members / members.sum(0) @ members.T
-    values, axes = principal_axes(centring @ covariance @ centring)
-    ratios = values / values[(free - 1) // 2].clamp_min(LEAST_VARIANCE)
-    strengths = (ratios - 1).where(ratios > _edge(deviations, free), 0.0)
-    loadings = (axes * strengths.sqrt())[:, : int((strengths > 0).sum().clamp(1, MOST_FACTORS))]
+    pairs, averaging = seen.T @ seen + 1, members / members.sum(0) @ members.T
+    centring = torch.ones_like(y[0]).diag() - averaging
+    values, axes = principal_axes(centring @ (deviations.T @ deviations / pairs) @ centring)
+    noise = values[(free - 1) // 2].clamp_min(LEAST_VARIANCE)
+    sizes = (values / noise - 1).where(values / noise > _edge(deviations, free), 0.0).sqrt()
+    # A factor moves the conditions' means too, and that must not pass for a change.
+    own, variance = _within(y, members)
+    means = ((y - y.nanmean(1, keepdim=True)).nan_to_num() - own) * _weights(variance)
+    between = averaging @ (means.T @ deviations / pairs) @ axes / noise
+    loadings = axes * sizes + between * sizes / (sizes.square() + 1)
+    loadings = loadings[:, : int((sizes > 0).sum().clamp(1, MOST_FACTORS))]
     return loadings, total / (1 + loadings.square().sum(1).mean())
 
 
@@ -94,7 +101,9 @@ def _split(y: Tensor) -> Tensor | None:
     # What moves every row, as a batch does, is left to the factors. A condition moves a few far.
     deviations = _deviations(y, torch.ones_like(y[:1].T))
     halves, full = _candidates(deviations), deviations[counts > 0.7 * width]
-    tails = _tails(full @ _contrasts(halves))
+    gram = full.T @ full  # by generalized least squares, so that no factor blurs the changes
+    penalty = (gram.trace() / width / 100 + TINY).expand(width)
+    tails = _tails(full @ ridge.slopes(gram, _contrasts(halves), penalty))
     return halves[:, tails.argmax()] if (tails > HEAVIER * _tails(full[full != 0])).any() else None
 
 
@@ -104,7 +113,10 @@ def _candidates(deviations: Tensor) -> Tensor:
     (values, axes), free = principal_axes(deviations.T @ deviations), deviations.shape[1] - 1
     axes = axes[:, values > values[free // 2] * _edge(deviations, free) + LEAST_VARIANCE]
     projection = axes @ axes.T
-    halves = torch.cat([axes, projection], 1) > 0
+    # A row that changed much shows the split itself, and is a good start.
+    unusual = (deviations @ axes / values[: axes.shape[1]].sqrt()).norm(dim=1)
+    rows = deviations[unusual.topk(min(STARTING_ROWS, len(unusual))).indices]
+    halves = torch.cat([axes, projection, projection @ rows.T], 1) > 0
     for _ in range(8):  # two means, from each of those starts
         along = projection @ _contrasts(halves)
         means = [(along * own).sum(0) / own.sum(0).clamp_min(1) for own in (halves, ~halves)]
@@ -137,9 +149,13 @@ def _within(y: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _deviations(y: Tensor, members: Tensor) -> Tensor:
-    """Those deviations, with the widest rows scaled down so that no few of them rule."""
     deviations, variance = _within(y, members)
-    return deviations / (variance.nan_to_num() + 4 * variance.nan_to_num().mean() + TINY).sqrt()
+    return deviations * _weights(variance)
+
+
+def _weights(variance: Tensor) -> Tensor:
+    """They scale the widest rows down, so that no few of them rule."""
+    return (variance.nan_to_num() + 4 * variance.nan_to_num().mean() + TINY).rsqrt()
 
 
 def _edge(deviations: Tensor, free: int) -> Tensor:
