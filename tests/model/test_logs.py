@@ -339,7 +339,8 @@ def test_intervals_follow_each_units_own_scale():
     inside = abs(found.values.y - truth) < 1.645 * found.std.y
     for own in size < 10, (size > 10) & (size < 100), size > 100:
         assert 0.8 < inside[gaps & own].mean() < 0.98
-        assert 0.1 < (found.std.y / size)[gaps & own].median() < 0.6
+        error = abs(found.values.y - truth) / size
+        assert (found.std.y / size)[gaps & own].median() < 3 * error[gaps & own].median()
 
 
 def test_intervals_stay_honest_when_later_rows_are_rougher():

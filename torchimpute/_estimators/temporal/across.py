@@ -24,6 +24,8 @@ from ..._options import Options
 from ..._runtime.chunks import collect
 from ..feature_groups import varied_features, widened
 
+MOST_REFITS = 8
+
 
 class Wide(NamedTuple):
     """One network's rows, with a row for each step and columns for each unit."""
@@ -64,10 +66,12 @@ class AcrossUnits(Estimator):
         return model.replace(stages=tuple(training.fit_another(wide.batch) for wide in tables))
 
     def refit(self, training: Training, stage: Stage) -> Self:
-        """Those networks anew that had cells hidden."""
+        """Those networks anew that had cells hidden, unless that would take long."""
         assert training.fit_another is not None
         hiding = self.networks.of(training.keys)[0][(training.known & ~training.shown).any(1)]
         stages, numbers = list(self.stages), set(hiding.unique().tolist())
+        if len(numbers) > MOST_REFITS:
+            return self
         for wide in self._tables(training.z, training.known, training.keys):
             if wide.number in numbers:
                 stages[wide.number] = training.fit_another(wide.batch)

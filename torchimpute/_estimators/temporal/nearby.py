@@ -98,12 +98,7 @@ class Nearby(Estimator):
         model = cls(features, causal, step, tiling, scales, lags, scales.bounds, scales.bounds)
         # A row's number does not tell the phase in another call.
         periods = [] if training.keys.clock.kind == "order" else periods
-        return model._learn(training, training.shown, periods)
-
-    def refit(self, training: Training, stage: Stage) -> "Nearby":
-        """The variances stay, since the calibration was made for them."""
-        model = self._learn(training, training.known, [own.period for own in self.profiles])
-        return model.replace(roughness=self.roughness, deviation=self.deviation)
+        return model._learn(training, periods)
 
     def predict(self, chunk: Chunk) -> Prediction:
         whole = Timeline.of(chunk.keys, self.step)
@@ -184,11 +179,12 @@ class Nearby(Estimator):
         wide = typical * (ratio.log() * count[1] / (count[1] + 1)).exp()
         return (total[0] + 8 * wide) / (count[0] + 8) / usual
 
-    def _learn(self, training: Training, observed: Tensor, periods: Sequence[float]) -> "Nearby":
+    def _learn(self, training: Training, periods: Sequence[float]) -> "Nearby":
         rows, fewest = training.holdout.rows, FEWEST_CELLS * (training.options.keep_rows is False)
         line = Timeline.of(training.keys.take(rows), self.step)
         y, around = self._read(
-            *line.pool(training.z[rows][:, self.features], observed[rows][:, self.features]), line
+            *line.pool(training.z[rows][:, self.features], training.shown[rows][:, self.features]),
+            line,
         )
         size = _changes(y, around).T
         typical = quantiles(size, 0.5)[0].maximum(0.05 * size.nanmean(0)).nan_to_num(1.0)
