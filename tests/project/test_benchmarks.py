@@ -112,6 +112,8 @@ def test_the_lab_and_series_benchmarks_run(script, capsys):
     assert float(printed.splitlines()[2].split("|")[-2].strip(" %")) < 10, "false positives"
     assert "IterativeImputer, one round" in printed and "4 against 4, soft" in printed
     assert min(script("series").run(600, {"time": True})) > 0
+    errors = script("series").stations(600, 4)
+    assert errors["long"] < errors["interpolation"]
 
 
 def test_sequences_on_a_folder(script, tmp_path, monkeypatch, capsys):
