@@ -41,25 +41,45 @@ def agreement(run):
     yield machine(run.device)
     _, x = table(run, 10_000)
     x = x.double()
-    seconds, imputer = timed(lambda: Imputer().fit(x), run)
+    seconds, imputer = timed(lambda: Imputer(keep_rows=True).fit(x), run)
     yield {"what": "first fit, with any compiling", "seconds": seconds}
     yield against_oracle(imputer, x[: 4 * CHECKED_ROWS])
-    expected = impute(x.cpu(), backend="torch")
+    expected = impute(x.cpu(), backend="torch", keep_rows=True)
     for backend in ["auto", "triton", "torch"] if x.is_cuda else ["auto"]:
-        yield compared(f"{backend} against the CPU", impute(x, backend=backend), expected)
+        found = impute(x, backend=backend, keep_rows=True)
+        yield compared(f"{backend} against the CPU", found, expected)
 
 
 def default(run):
     """The main job. The smaller table leaves a time if the larger one fails."""
     if not run.small:
-        yield from fit_and_fill(run, 100_000, "auto")
-    yield from fit_and_fill(run, 1_000_000, "auto", target_seconds=10)
+        yield from fit_and_fill(run, 100_000, {})
+    yield from fit_and_fill(run, 1_000_000, {}, target_seconds=10)
+
+
+def graph(run):
+    """A batch of 256 rows through a layer that holds no rows, and through its CUDA graph."""
+    for columns in COLUMNS // 2, COLUMNS:
+        truth, x = (each[:, :columns] for each in table(run, 50_000))
+        imputer, batch = Imputer(keep_rows=False).fit(x[256:]).eval(), x[:256].clone()
+        yield against_oracle(imputer, batch[:CHECKED_ROWS])
+        seconds, filled = median_time(partial(imputer, batch), run)
+        yield {"what": f"fill 256 x {columns}", "seconds": seconds}
+        yield accuracy(filled, truth[:256], batch, 0.9)
+        if x.is_cuda:
+            with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
+                filled = imputer(batch)
+            batch.copy_(x[-256:])  # other rows than those that it was captured on
+            seconds, _ = median_time(captured.replay, run)
+            yield {"what": "the same as a graph", "seconds": seconds, "target_seconds": 0.0002}
+            yield compared("the graph against a call", filled, imputer(batch))
+    yield profile(lambda: imputer(batch), run, "graph")
 
 
 def layer(run):
-    """A batch of 256 rows through a fitted layer."""
+    """A batch of 256 rows through a layer that holds rows."""
     truth, x = table(run, 50_000)
-    imputer, batch = Imputer(draw=True).fit(x[256:]).eval(), x[:256]
+    imputer, batch = Imputer(draw=True, keep_rows=True).fit(x[256:]).eval(), x[:256]
     size = f"256 against {len(x) - 256:,}"
     yield against_oracle(imputer, batch[:CHECKED_ROWS])
     seconds, filled = median_time(lambda: imputer(batch), run)
@@ -73,7 +93,7 @@ def layer(run):
 def profiles(run):
     """A job of its own, so that a profiler that fails costs no timing."""
     _, x = table(run, 1_000_000)
-    imputer, batch = Imputer().fit(x[-50_000:]), x[:256]
+    imputer, batch = Imputer(keep_rows=True).fit(x[-50_000:]), x[:256]
     imputer(batch)
     yield profile(lambda: imputer(batch), run, "layer")
     for rows in [x] if run.small else [x[: len(x) // 10], x]:  # the second replaces the first
@@ -120,20 +140,22 @@ def paper(run):
     yield {"what": "baseline", "seconds": slower, "ratio": slower / seconds, "target_ratio": 5}
 
 
-def plain(run):
-    """The default method without its kernels."""
-    yield from fit_and_fill(run, 100_000, "torch")
+def every_row(run):
+    """Neighbours among all the rows, with the kernels and without."""
+    yield from fit_and_fill(run, 1_000_000, {"keep_rows": True})
+    yield from fit_and_fill(run, 100_000, {"keep_rows": True, "backend": "torch"})
 
 
 JOBS = [
     Job(agreement, 120),
     Job(default, 120),
+    Job(graph, 40),
     Job(layer, 40),
     Job(profiles, 70),
     Job(host, 30),
     Job(sequences, 40),
     Job(paper, 70),
-    Job(plain, 50),
+    Job(every_row, 50),
 ]
 
 
@@ -143,15 +165,15 @@ def table(run, rows):
     return [torch.from_numpy(each).to(run.device) for each in (truth, with_gaps(truth))]
 
 
-def fit_and_fill(run, rows, backend, **target):
+def fit_and_fill(run, rows, options, **target):
     truth, x = table(run, rows)
     if x.is_cuda:
         torch.cuda.reset_peak_memory_stats(run.device)
-    seconds, filled = timed(lambda: impute(x, backend=backend), run)
+    seconds, filled = timed(lambda: impute(x, **options), run)
     peak = {"peak_GiB": torch.cuda.max_memory_allocated(run.device) / 2**30} if x.is_cuda else {}
     yield {"what": f"fit and fill {len(x):,} x {COLUMNS}", "seconds": seconds, **target, **peak}
     yield accuracy(filled, truth, x)
-    fit, imputer = timed(lambda: Imputer(backend=backend).fit(x), run)
+    fit, imputer = timed(lambda: Imputer(**options).fit(x), run)
     fill, _ = timed(lambda: imputer(x), run)
     yield {"what": "again, in two calls", "fit_seconds": fit, "fill_seconds": fill}
     yield against_oracle(imputer, x[:CHECKED_ROWS])
@@ -186,13 +208,13 @@ def compared(what, found, expected):
     return {"what": what, "difference": difference, **failure}
 
 
-def accuracy(filled, truth, x):
+def accuracy(filled, truth, x, most=0.7):
     """Every row's error, which catches a fault in rows that the oracle has no time for."""
     gaps, means = x.isnan(), truth.flatten(0, -2).mean(0)
     rmse, of_means = (
         float((each - truth)[gaps].square().mean() ** 0.5) for each in (filled, means)
     )
-    failure = {} if rmse < 0.7 * of_means else {"failure": "little better than column means"}
+    failure = {} if rmse < most * of_means else {"failure": "little better than column means"}
     return {"what": "error", "rmse": rmse, "rmse_of_means": of_means, **failure}
 
 

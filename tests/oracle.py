@@ -45,6 +45,31 @@ def condition(z, observed, mean, covariance):
     return filled, spread
 
 
+def mixture(z, observed, learnt):
+    """One row's estimates under the mixture and their variance, from the covariances."""
+    o, means, rows = observed, learnt["centre"] + learnt["means"], []
+    covariances = np.linalg.inv(learnt["precisions"])
+    variances = np.einsum("mii->mi", covariances)
+    rough = ((z - means) ** 2 / variances + np.log(variances))[:, o].sum(1)
+    order = [0, *(1 + np.argsort(rough[1:], kind="stable"))]
+    sizes = np.r_[learnt["counts"][1:].mean() if len(means) > 1 else 1, learnt["counts"][1:]]
+    for m in order[:8]:
+        filled, spread = condition(z, o, means[m], covariances[m])
+        block, r = covariances[m][np.ix_(o, o)], (z - means[m])[o]
+        distance = r @ np.linalg.solve(block, r)
+        density = -np.linalg.slogdet(block)[1] / 2 - (10 + o.sum()) / 2 * np.log1p(distance / 10)
+        taper = min(1, rough[order[8]] - rough[m]) if m and len(order) > 8 else 1
+        factor = (10 + distance) / (10 + o.sum())
+        kept = means[m] + min(1, np.sqrt(16 / factor)) * (filled - means[m])
+        rows.append((filled, kept, factor * np.diag(spread), density, taper * sizes[m]))
+    filled, kept, spread, odds, taper = map(np.array, zip(*rows, strict=True))
+    if len(means) == 1:
+        return filled, spread[0]
+    soft, sharp = (taper * np.exp((odds - odds.max()) / t) for t in (3.5, 1.5))
+    estimates = np.array([filled[0], np.average(kept, 0, soft), np.average(kept, 0, sharp)])
+    return estimates, np.average(spread + (kept - estimates[2]) ** 2, 0, sharp)
+
+
 def tikhonov(a, alpha):
     """(AᵀA + λI)⁻¹ Aᵀ, as the least-squares problem that it solves."""
     k, n = a.shape
@@ -100,23 +125,23 @@ def learnt(imputer):
     source, level, offset, scale = (
         state[f"encoding.{name}"] for name in ("source", "level", "offset", "scale")
     )
-    cells = state["reference.values"][:, source]
-    known = ~np.isnan(cells) | (scale == 0)
-    donors = np.where(np.isnan(level), cells, cells == level) - offset
-    donors = np.divide(donors, scale, out=np.zeros_like(donors), where=scale > 0)
-    donors[~known] = state["reference.donors"]  # only the guesses are stored
-    state |= {"reference.donors": donors, "reference.known": known}
+    if "reference.values" in state:
+        cells = state["reference.values"][:, source]
+        known = ~np.isnan(cells) | (scale == 0)
+        donors = np.where(np.isnan(level), cells, cells == level) - offset
+        donors = np.divide(donors, scale, out=np.zeros_like(donors), where=scale > 0)
+        donors[~known] = state["reference.donors"]  # only the guesses are stored
+        state |= {"reference.donors": donors, "reference.known": known}
     named = {key.rpartition(".")[2]: array for key, array in state.items()}
-    absent = dict.fromkeys(("known", "relevance", "precision"), np.zeros(0))
+    absent = dict.fromkeys(("donors", "known", "relevance", "precisions"), np.zeros(0))
     stage = json.loads(state["header"].tobytes())["model"]["stages"]["stage"]
     return (
         absent
         | named
         | {
-            "blend": np.roll(state["blend.weights"][0], 3, 0),  # the neighbours' estimates first
+            "blend": state["blend.weights"][0],  # the mixture's, the neighbours', the mean's
             "bounds": state["encoding.bounds"],
             "average": state["marginals.mean"],
-            "mean": state.get("normal.mean", state["marginals.mean"]),
             "gain": state["calibration.gain"][0],
             "floor": state["calibration.floor"][0],
             "reach": stage["blend"]["calibration"]["reach"],
@@ -133,15 +158,21 @@ def default(x, learnt, n_neighbors=64, relative=True):
     source, level, offset, scale = (learnt[n] for n in ("source", "level", "offset", "scale"))
     low, high = (learnt["bounds"][:, source] - offset) / scale
     k = min(n_neighbors, len(learnt["donors"]))
-    values, std, neighbors = x.astype(float), np.zeros(x.shape), np.full((len(x), k), -1)
+    values, std, neighbors = x.astype(float), np.zeros(x.shape), np.full((len(x), k or 1), -1)
     for i, row in enumerate(values):
         gaps = np.isnan(row[source])
         if not gaps.any():
             continue
         z = (np.where(np.isnan(level), row[source], row[source] == level) - offset) / scale
-        estimates, scatter, near, distance = _default_row(
-            np.where(gaps, 0, z), gaps, learnt, k, relative
-        )
+        z, found, near, distance = np.where(gaps, 0, z), [], [], 0
+        if learnt["precisions"].size:
+            own, variance = mixture(z, ~gaps, learnt)
+            found.append((own, variance + (own[-1] - own[-1].clip(low, high)) ** 2))
+        if k:
+            *own, near, distance = _by_neighbors(z, gaps, learnt, k, relative)
+            found.append(own)
+        estimates = np.vstack([*(each for each, _ in found), learnt["average"]])
+        scatter = found[-1][1]  # the neighbours', if there are any
         estimates = np.clip(estimates, low, high)
         blended = (learnt["blend"] * estimates).sum(0)
         disagreement = (learnt["blend"] * (estimates - blended) ** 2).sum(0)
@@ -158,11 +189,11 @@ def default(x, learnt, n_neighbors=64, relative=True):
             best = own[raw[own].astype(np.float32).argmax()]
             row[column] = raw[best] if np.isnan(level[best]) else level[best]
             std[i, column] = deviation[best]
-        neighbors[i, : len(near)] = learnt["rows"][near]
+        neighbors[i, : len(near)] = learnt["rows"][near] if k else []
     return values, std, neighbors
 
 
-def _default_row(z, gaps, learnt, k, relative):
+def _by_neighbors(z, gaps, learnt, k, relative):
     """One encoded row's estimates, its residuals' variance, its neighbours, and their distance."""
     donors, relevance = learnt["donors"], learnt["relevance"]
     known = learnt["known"] if learnt["known"].size else np.ones(donors.shape, bool)
@@ -176,7 +207,7 @@ def _default_row(z, gaps, learnt, k, relative):
     shares /= shares.sum()
     differences = (donors[near] - z)[:, ~gaps]
 
-    estimates, scatter = np.tile(learnt["average"], (len(learnt["blend"]), 1)), np.zeros(len(z))
+    estimates, scatter = np.zeros((3, len(z))), np.zeros(len(z))
     for j in np.flatnonzero(gaps):
         target, design = donors[near, j], differences * np.sqrt(weights[~gaps])
         fit, residuals = _soft_ridge(design, target, shares, learnt["alphas"], relative)
@@ -189,9 +220,6 @@ def _default_row(z, gaps, learnt, k, relative):
         corrected = fit + votes @ residuals / (votes.sum() + 0.05)
         estimates[:3, j] = fit, corrected, np.average(target, weights=votes)
         scatter[j] = np.average(residuals**2, weights=voice)
-    if learnt["precision"].size:
-        covariance = np.linalg.inv(learnt["precision"])
-        estimates[3], _ = condition(z, ~gaps, learnt["mean"], covariance)
     return estimates, scatter, near, np.sqrt(squares[0] / (weights @ learnt["variance"]))
 
 

@@ -78,6 +78,22 @@ def test_a_network_trains_on_draws_under_autocast(device):
     assert model[1].weight.grad.isfinite().all() and under_autocast.equal(model[0](x))
 
 
+@pytest.mark.parametrize("options", [{}, {"categorical": [0]}], ids=str)
+def test_a_layer_without_rows_in_a_graph(device, options):
+    x = torch.from_numpy(curved(0, 2000, 10))
+    x[:, 0] = (x[:, 0] / 2).round()
+    x = torch.from_numpy(with_gaps(x.numpy()))
+    expected = fit_both(x, device, keep_rows=False, **options)
+    if device.type == "cuda":
+        layer, batch = Imputer(keep_rows=False, **options).fit(x).to(device), x[:64].to(device)
+        layer(batch)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            filled = layer(batch)
+        batch.copy_(x[64:128])
+        graph.replay()
+        assert_close(filled, expected[64:128])
+
+
 def panel(units, steps):
     """Nine readings with outages, then the step and the unit."""
     readings = with_outages(sensors(steps, 9, units), length=4).reshape(-1, 9)

@@ -192,6 +192,11 @@ class Options:
     def in_context(self) -> bool:
         return self.time is not None or self.group is not None
 
+    @property
+    def needs_every_row(self) -> bool:
+        """Whether neighbours among all the reference rows take part, whatever they gain."""
+        return self.keep_rows is True or self.n_neighbors is not None or self.method != "auto"
+
     def _check_keep_rows(self) -> None:
         for name, usual in (("method", "auto"), ("n_neighbors", None)):
             if self.keep_rows is False and (value := getattr(self, name)) != usual:

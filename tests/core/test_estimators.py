@@ -30,12 +30,14 @@ def keyed(rows, gaps):
 
 
 ROWS, WIDE = keyed(90, 0.1), walks(30, 40, 0.003).double()
+CURVED = walks(1500, 5, 0.1).double().sin()
 SAMPLES = torch.tensor(proteins(3, 200).readings - 22) / 2
 STATIONS = keyed(240, 0.1)
 STATIONS[:, 1:5] += 3 * walks(80, 4, 0).repeat_interleave(3, 0)  # what they have in common
 # For each case: the estimator's name, the options, the table, and the kernel that it may use.
 CASES = {
-    "gaussian": ("gaussian", {}, ROWS, "condition"),
+    "gaussian": ("mixture", {}, ROWS, "mixture"),
+    "mixture": ("mixture", {"keep_rows": False, "n_neighbors": None}, CURVED, "mixture"),
     "column_mean": ("column_mean", {}, ROWS, None),
     "column_neighbors": ("column_neighbors", {}, WIDE, None),
     "local_ridge": ("neighbors", {}, ROWS, "local_ridge"),
@@ -70,7 +72,8 @@ class Case(NamedTuple):
 def case(request):
     name, options, table, kernel = CASES[request.param]
     kinds = {"categorical": [0]} if table is ROWS or table is STATIONS else {}
-    fitted = fitted_of(Imputer(n_neighbors=12, backend="torch", **kinds, **options).fit(table))
+    options = {"n_neighbors": 12, "backend": "torch"} | kinds | options
+    fitted = fitted_of(Imputer(**options).fit(table))
     stage = fitted.model.stages[0]
     (estimator,) = (each for each in stage.estimators if each.name == name)
     x = (

@@ -104,7 +104,7 @@ def test_a_large_batch_takes_the_same_answers(explain):
 
 
 def check_default(explain, x, reference, **options):
-    found, learnt = explain(x, reference, **options)
+    found, learnt = explain(x, reference, keep_rows=True, **options)
     k, relative = options.get("n_neighbors", 64), "alpha" not in options
     values, std, neighbors = oracle.default(x, learnt, k, relative)
     np.testing.assert_array_equal(found.neighbors, neighbors)
@@ -133,7 +133,7 @@ def test_default_method_with_options(explain, options):
 def test_default_method_on_a_wide_table(explain):
     reference = curved(2, 23, 70, 0.1)
     learnt = check_default(explain, reference[:4], reference)
-    assert learnt["precision"].size == learnt["relevance"].size == 0
+    assert learnt["precisions"].size == learnt["relevance"].size == 0
 
 
 def test_default_method_with_ties_and_categories(explain):
@@ -171,7 +171,7 @@ def test_gaussian_conditional(backend, route, width):
     z, mean = rng.normal(size=observed.shape) * observed, rng.normal(size=width)
     inputs = z, observed, mean, np.linalg.inv(covariance)
     found = backend.kernel("condition", gaussian.condition)(
-        *(torch.tensor(a, device=route["device"]) for a in inputs), width, True
+        *(torch.tensor(a, device=route["device"]) for a in inputs), width
     )
     rows = [oracle.condition(*row, mean, covariance) for row in zip(z, observed, strict=True)]
     np.testing.assert_allclose(found[0].cpu(), [filled for filled, _ in rows], atol=1e-9)

@@ -18,6 +18,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from torchimpute._estimators.mixture.components import Components
 from torchimpute._estimators.neighbors.local_ridge import LocalRidge
 from torchimpute._estimators.neighbors.neighborhood import Query
 from torchimpute._estimators.neighbors.published import Tikhonov
@@ -59,7 +60,9 @@ def launch_all(width, k, n_gaps, method):
     rows = Query(z, observed, z, search(z, z, observed, 2**32), n_gaps, 2**32, reference, backend)
     if default:
         backend.kernels["local_ridge"](LocalRidge(empty(10), True), rows)
-        backend.kernels["condition"](z, observed, empty(width), square, n_gaps, False)
+        means, counts = empty(99, width), empty(99)
+        tables = means, empty(99, width, width), counts, means, counts, counts, empty(3, width, 99)
+        backend.kernels["mixture"](Components(empty(width), *tables), z, observed, n_gaps, True)
     else:
         Tikhonov(empty(37), True).predict(rows)
 

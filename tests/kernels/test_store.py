@@ -11,14 +11,14 @@ import pytest
 import torch
 from generators import gappy
 
-from torchimpute import _kernels, impute
+from torchimpute import Imputer, _kernels, impute
 from torchimpute._core.linalg import ridge
 from torchimpute._kernels import cpu, store
 from torchimpute._options import Options
 
 
 def chosen(pairs=0):
-    return _kernels.choose(Options(), torch.device("cpu"), pairs).name
+    return _kernels.choose(Options(), torch.device("cpu"), pairs, cpu.WORTH_COMPILING).name
 
 
 @pytest.fixture
@@ -27,6 +27,7 @@ def new_installation(tmp_path, monkeypatch):
     real = store.folder()
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cpu, "_compiled", [])
+    monkeypatch.setattr(cpu, "_worked", 0)
     for function in store.folder, cpu._compile_aside:
         function.cache_clear()
     yield real
@@ -53,9 +54,11 @@ def test_torch_works_until_another_process_has_compiled(new_installation):
     assert chosen() == "numba"
 
 
-def test_one_process_is_started_however_many_calls(new_installation, started):
-    for _ in range(2):
-        assert impute(gappy()).isfinite().all()
+def test_small_jobs_start_no_process_until_they_add_up_and_then_one(new_installation, started):
+    layer = Imputer().fit(x := gappy(30))
+    assert layer(x).isfinite().all() and not started
+    for _ in range(cpu.WORTH_COMPILING // cpu.CELLS_A_CALL):
+        layer(x[:1])
     assert len(started) == 1
 
 

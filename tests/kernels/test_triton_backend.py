@@ -82,7 +82,7 @@ def test_every_kernel_has_a_torch_function_to_fall_back_on():
     [
         {"search": rounded_search},
         {"local_ridge": biased_estimate},
-        *({name: biased(name)} for name in ("condition", "solve", "slopes")),
+        *({name: biased(name)} for name in ("mixture", "solve", "slopes")),
     ],
     ids=lambda fault: next(iter(fault)),
 )
@@ -147,14 +147,14 @@ def test_each_size_is_checked_once_on_the_rows_of_the_job(fickle, monkeypatch):
     assert not kernels.calls  # choosing the back end runs nothing, and so compiles nothing
 
     def compare(name, kernel, *arguments):
-        if name == "condition":
-            widths.append(arguments[0].shape[1])
+        if name == "mixture":
+            widths.append(arguments[1].shape[1])
         checks.compare(name, kernel, *arguments)
 
     monkeypatch.setattr(cuda, "compare", compare)
     for rows, columns in (80, 5), (90, 6), (150, 20), (80, 5):
         impute(walks(rows, columns))
-    assert set(widths) == {5, 20} and len(widths) <= 4  # with and without the covariances
+    assert set(widths) == {5, 20} and len(widths) <= 4  # with and without the variances
 
 
 @pytest.mark.parametrize("name", ["packing", *cuda.PLAIN])
@@ -235,7 +235,7 @@ def test_every_local_pass_of_the_main_job_takes_the_fused_kernels(monkeypatch):
         ("local_ridge", *fused),
         ("slopes", *fused[:2]),
     }
-    assert {k for _, k, n_gaps, *_ in passes if n_gaps >= 31} == {24, 64}
+    assert {k for _, k, n_gaps, *_ in passes if n_gaps >= 31} == {64}
 
 
 def test_slow_compiling_is_announced_once_and_during_the_wait(monkeypatch, capsys):

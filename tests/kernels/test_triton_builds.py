@@ -16,7 +16,7 @@ pytestmark = pytest.mark.without_numba
 
 HERE = Path(__file__).parent
 KERNELS = {"_pack_donors", "_pack_rows", "_scan", "_select"}
-KERNELS |= {"_normal_equations", "_solve", "_vote", "_condition"}
+KERNELS |= {"_normal_equations", "_solve", "_vote", "_choose", "_condition", "_average"}
 LEAST_SHARED = 99 * 1024  # for one program on sm_86, sm_89 and sm_120; the others have more
 
 # Width, K, gaps and method: the benchmark's job, and the largest tiles of each kernel.

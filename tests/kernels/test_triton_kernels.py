@@ -12,10 +12,12 @@ import oracle
 import pytest
 import torch
 from generators import curved, with_gaps
+from mixtures import random_mixture
 
 from torchimpute import Imputer, _kernels, impute
-from torchimpute._core.linalg import gaussian, ridge
+from torchimpute._core.linalg import ridge
 from torchimpute._core.search import neighbors
+from torchimpute._estimators.mixture.components import Components
 from torchimpute._estimators.neighbors.local_ridge import LocalRidge
 from torchimpute._kernels import cuda
 
@@ -25,6 +27,7 @@ if DEVICE.type == "cuda" and not torch.cuda.is_available():
 pytest.importorskip("triton")
 pytestmark = pytest.mark.without_numba
 
+from torchimpute._kernels.triton import mixture as triton_mixture  # noqa: E402
 from torchimpute._kernels.triton import ridge as triton_ridge  # noqa: E402
 from torchimpute._kernels.triton import scan as triton_scan  # noqa: E402
 from torchimpute._kernels.triton import search as triton_search  # noqa: E402
@@ -44,7 +47,7 @@ def without(monkeypatch):
             "search": (neighbors.Search, "__call__"),
             "solve": (ridge, "resolve"),
             "estimate": (LocalRidge, "regress"),
-            "condition": (gaussian, "inverse_root"),
+            "mixture": (Components, "given"),
         }
         for name in names:
             monkeypatch.delattr(*homes[name])
@@ -204,7 +207,20 @@ def learnt_and_filled(x, reference, without, gone, **keywords):
     return oracle.learnt(plain), expected, kernels.explain(x)
 
 
-ALL = "search", "solve", "estimate", "condition"
+@pytest.mark.parametrize(("count", "width"), [(1, 1), (1, 9), (3, 2), (9, 7), (70, 35)])
+def test_the_mixture_is_torchs(count, width):
+    components, z, observed = random_mixture(count, width)
+    asked = ~observed & observed.any(1, keepdim=True)
+    found = triton_mixture.estimate(
+        components.to(DEVICE), *put(z.numpy(), observed.numpy()), width, True
+    )
+    for own, expected in zip(found, components.estimate(z, observed, width, True), strict=True):
+        torch.testing.assert_close(
+            own.cpu().movedim(0, -2) * asked, expected.movedim(0, -2) * asked
+        )
+
+
+ALL = "search", "solve", "estimate", "mixture"
 
 
 @pytest.mark.parametrize(

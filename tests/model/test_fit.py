@@ -152,17 +152,18 @@ def test_impute_does_each_thing_once_and_nothing_that_was_not_asked_for(monkeypa
         count(owner, name)
     monkeypatch.setattr(operator, "Operands", None)
     impute(walks(300, 6, 0.1), backend="torch", **options)
-    # Two tables for EM, the first guesses, the sample, the other rows, the holdout, all the rows
-    # again, and the fill.
-    assert calls == {"fit": 1, "of": 8}
+    # Two tables for EM, the sample without neighbours and with them, the first guesses, the
+    # relevance, all the rows again, and the fill. With time, the whole holdout too.
+    assert calls == {"fit": 1, "of": 8 + len(options)}
 
 
 @pytest.mark.parametrize("constant", ["sharpness", "prior_votes", "margin", "inflation"])
 def test_a_saved_model_keeps_its_own_constants(route, constant):
     x = curved(0, 150, 3, 0.2).round()
-    imputer, tuned, plain = Imputer(**route).fit(x), Imputer(**route), Imputer(backend="torch")
+    imputer = Imputer(keep_rows=True, **route).fit(x)
+    tuned, plain = Imputer(**route), Imputer(backend="torch")
     usual, learnt = imputer.explain(x).std, fitted_of(imputer)
-    (stage,), neighbors = learnt.model.stages, learnt.model.stages[0].estimators[-1]
+    (stage,), neighbors = learnt.model.stages, learnt.model.stages[0].estimators[1]
     stage = stage.swapping(neighbors.replace(local=neighbors.local.replace(**{constant: 3.0})))
     imputer._adopt(learnt.replace(learnt.model.replace(stages=(stage,))), learnt.model.device)
     for each in (tuned, plain):

@@ -161,7 +161,7 @@ def test_a_masked_training_row_does_not_find_itself(route, dtype):
     truth, generator = table(2400)
     x = truth.masked_fill(torch.rand(truth.shape, generator=generator) < 0.1, torch.nan)
     loader = DataLoader(TensorDataset(x[:2000]), 64, shuffle=True, generator=generator)
-    layer = Imputer(**route).fit(loader)
+    layer = Imputer(keep_rows=True, **route).fit(loader)
     mask = torch.rand(400, 8, generator=generator) < 0.3
 
     def error(rows):

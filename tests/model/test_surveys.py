@@ -179,10 +179,10 @@ def test_bounds_come_before_real_values():
 
 def test_a_model_of_the_first_format_draws_real_answers():
     x = holed(items(300) / 10)
-    imputer = Imputer().fit(x)
+    imputer = Imputer(keep_rows=True).fit(x)
     (stage,) = imputer._fitted.model.stages
     stored = format_2.Stored("reference", **vars(stage.reference) | {"values": None})
-    neighbors = stage.estimators[-1].replace(reference=format_2._reference(stored, stage.encoding))
+    neighbors = stage.estimators[1].replace(reference=format_2._reference(stored, stage.encoding))
     model = imputer._fitted.model.replace(stages=(stage.swapping(neighbors),))
     imputer._adopt(imputer._fitted.replace(model), model.device)
     assert set(imputer.sample(x, 2)[0].to_numpy().flat) == {i / 10 for i in range(1, 7)}

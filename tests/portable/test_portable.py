@@ -16,7 +16,7 @@ from torchimpute import Imputer
 from torchimpute._core.rules.max_gap import MaxGap
 from torchimpute._core.search.neighbors import Search
 from torchimpute._estimators.column_mean import ColumnMean
-from torchimpute._portable import elimination, lowering, portable, search
+from torchimpute._portable import lowering, portable, search
 from torchimpute.module import fitted_of
 
 RELEASE = Path(__file__).parents[1] / "releases/0.1.0"
@@ -186,7 +186,7 @@ def test_the_search_in_blocks_breaks_ties_alike(k, monkeypatch):
 def test_the_elimination(n):
     rows = torch.randn(3, n, 2 * n, dtype=torch.float64, generator=torch.Generator().manual_seed(n))
     matrices = rows @ rows.mT
-    assert_same(elimination.inverse_root(matrices), torch.linalg.cholesky(matrices).inverse())
+    assert_same(lowering._inverse_root(matrices), torch.linalg.cholesky(matrices).inverse())
 
 
 def test_a_row_with_an_infinite_value_keeps_its_gaps(module):

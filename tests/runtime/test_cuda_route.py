@@ -152,8 +152,11 @@ def test_the_fake_run_would_see_a_read(faked):
 
 @pytest.mark.parametrize("faked", ["triton"], indirect=True)
 def test_a_layers_batch_takes_few_calls(faked):
-    made = [name for name, _ in faked(walks(300, 32), {}, fill, rows=1024, memory=2**33)]
-    assert sum(not name.startswith("aten") for name in made) == 7
+    made = [
+        name
+        for name, _ in faked(walks(300, 32), {"keep_rows": True}, fill, rows=1024, memory=2**33)
+    ]
+    assert sum(not name.startswith("aten") for name in made) == 10
     assert len(made) <= 75
 
 
@@ -356,9 +359,10 @@ def test_the_callers_precision_changes_nothing_and_is_kept(route, backends, meth
 
 def test_every_product_in_a_small_batch_on_a_gpu_is_float64(faked):
     """That leaves TF32 and autocast nothing to act on. `test_shortlist.py` has a large batch."""
-    made = faked(walks(1100, 5), {}, rows=40)
+    made = faked(walks(1100, 5), {"keep_rows": True}, rows=40)
     products = [tensors for name, tensors in made if "mm." in name or "linalg" in name]
-    assert {tensor.dtype for tensors in products for tensor in tensors} == {torch.float64}
+    dtypes = {tensor.dtype for tensors in products for tensor in tensors}
+    assert dtypes == {torch.float64}
 
 
 @needs_cuda

@@ -5,6 +5,8 @@
 | "search"            | `search.neighbors.Search`             |
 | "solve"             | `linalg.ridge.solve`                  |
 | "condition"         | `linalg.gaussian.condition`           |
+| "mixture", "expect" | `Components.estimate` and `expect`    |
+| "fill"              | `predict.fill`, for the stages it can |
 | "slopes"            | `LocalRidge.slopes`                   |
 | "residuals"         | `LocalRidge.residuals`                |
 | a local fit's name  | its `predict`, as for "local_ridge"   |

@@ -1,11 +1,18 @@
 """Summaries and scans of the columns of a table with gaps."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
 def extremes(x: Tensor) -> Tensor:
     """The least and greatest value of each column, NaN aside; (2, columns), 0 where empty."""
+    if x.is_cpu and x.dtype in (torch.float32, torch.float64) and len(x) > 1024 > x.shape[1]:
+        # NumPy skips NaN without a copy, and is fastest along many rows laid side by side.
+        cells, whole = x.numpy(force=True), len(x) // 64 * 64
+        wide = cells[:whole].reshape(whole // 64, 64 * x.shape[1])
+        parts = [end.reduce(wide).reshape(64, x.shape[1]) for end in (np.fmin, np.fmax)]
+        x = torch.from_numpy(np.concatenate([*parts, cells[whole:]]))
     ends = torch.stack([x.nan_to_num(torch.inf).amin(0), x.nan_to_num(-torch.inf).amax(0)])
     return ends.double().nan_to_num(posinf=0.0, neginf=0.0)
 

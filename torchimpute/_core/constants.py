@@ -8,5 +8,6 @@ NINETY = 1.645  # deviations on each side of a 90% interval
 FEWEST_CELLS = 10  # to judge anything by
 PRIOR_CELLS = 30  # the weight of all the columns' experience beside one column's own
 WIDEST_COVARIANCE = 256  # features; a wider table never forms a features × features matrix
+MOST_LEARNT = 2**18  # rows of a longer table that the default method learns from
 SEARCHED_ROWS = 2**13  # that `fit` searches for codes and for totals
 BLOCK_CELLS = 2**20  # numbers that `fit` holds in one temporary tensor

@@ -1,5 +1,6 @@
 """The reference: the rows that a model holds, and the search among them."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -73,10 +74,11 @@ class Reference(Part):
         """For at least a row's neighbours and the edge, and one more if a `spare` is asked for."""
         kind = backend.kernel("search", Search)
         count = min(self.k + self.edge + spare, len(self.donors))
-        prepared = self._searches.get(kind)
-        if prepared is None or prepared[0] < count:
-            with torch.inference_mode(False), torch.no_grad():  # it outlives the call
-                prepared = self._searches[kind] = count, kind(self.donors, self.known, count)
+        with self._preparing:  # several threads may ask at once
+            prepared = self._searches.get(kind)
+            if prepared is None or prepared[0] < count:
+                with torch.inference_mode(False), torch.no_grad():  # it outlives the call
+                    prepared = self._searches[kind] = count, kind(self.donors, self.known, count)
         return prepared[1]
 
     def holds(self, x: Tensor) -> Tensor:
@@ -101,6 +103,10 @@ class Reference(Part):
             return weights
         weights = weights * (gaps.double() @ (self.relevance + self.even_share))
         return weights / weights.amax(1, keepdim=True).clamp_min(self.even_share)
+
+    @cached_property
+    def _preparing(self) -> threading.Lock:
+        return threading.Lock()
 
     @cached_property
     def _searches(self) -> dict[Any, tuple[int, Callable[..., Tensor]]]:

@@ -66,6 +66,9 @@ class Estimator(Part):
     """Subclass it as a frozen dataclass with a `name`, and list it in `_model/methods.py`."""
 
     n_estimates: ClassVar[int] = 1
+    # Then its variance gives way to the neighbours' scatter, which is more local. Without them, it
+    # grows by what the bounds cut off the last estimate.
+    parametric: ClassVar[bool] = False
     last_resort: ClassVar[bool] = False  # it is blended in only where nothing is clearly better
 
     @property
@@ -88,6 +91,14 @@ class Estimator(Part):
         `stage` has the estimators that are listed before this one.
         """
         return cls()
+
+    def grown(self, training: "Training", stage: "Stage") -> Self | None:
+        """A version that costs more and may be more accurate, if any. `stage` is as for `fit`."""
+        return None
+
+    def price(self, training: "Training", stage: "Stage") -> float | None:
+        """The share by which it must lower this stage's error; None if it is kept anyway."""
+        return None
 
     def refit(self, training: "Training", stage: "Stage") -> Self:
         """Learn from the hidden cells too, keeping the settings. `stage` now has its blend."""

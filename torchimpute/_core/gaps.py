@@ -17,6 +17,12 @@ class Gaps:
         index = observed.to(torch.uint8).argsort(dim=1, stable=True)[:, :n_gaps]
         return Gaps(index, ~observed.gather(1, index), observed.shape[1])
 
+    @staticmethod
+    def everywhere(observed: Tensor) -> "Gaps":
+        """With a place for every feature, in their order, so that nothing has to move."""
+        index = torch.arange(observed.shape[1], device=observed.device).expand_as(observed)
+        return _InPlace(index, ~observed, observed.shape[1])
+
     def take(self, table: Tensor) -> Tensor:
         """(rows, m, features) -> (rows, m, n_gaps), with 0 as padding.
 
@@ -33,3 +39,11 @@ class Gaps:
     def indicators(self) -> Tensor:
         """(rows · n_gaps, features): a product with it sums by feature, in a fixed order."""
         return self.put(torch.diag_embed(self.real.double())).flatten(0, 1)
+
+
+class _InPlace(Gaps):
+    def take(self, table: Tensor) -> Tensor:
+        return table * self.real[:, None]
+
+    def put(self, packed: Tensor) -> Tensor:
+        return self.take(packed)

@@ -12,12 +12,15 @@ from torch import Tensor
 
 from .._options import Options
 from .._runtime.chunks import Plan, memory_limit, run_chunks
+from .._runtime.devices import is_at_hand
 from .backend import Backend
 from .batch import Batch
 from .columnwise import any_in_row
 from .estimator import NO_VALUE, Chunk
 from .stage import Answer, Stage
 from .timeline import spaced, windows
+
+WHOLE_MEMORY = 2**31  # for a batch on a GPU that is filled without a look at its gaps
 
 Results = Iterator[tuple[Tensor, Sequence[Tensor]]]  # row numbers, and tensors for those rows
 
@@ -121,11 +124,27 @@ class Runner(NamedTuple):
             part = batch.of_tensors(dict(zip(tensors, parts, strict=True)))
             return work(part, n_gaps, memory)  # type: ignore[arg-type]
 
+        width = len(self.stage.encoding.source)
+        if window.kept is None and self._takes_whole(batch.x, row_bytes(width)):
+            rows = torch.arange(len(batch.x), device=batch.x.device)
+            return iter([(rows, run(*tensors.values(), width, 0))])  # type: ignore[arg-type]
         plan = batch.plan or self.plan(batch.x, window.kept)
         share = 1 if self.stage.reach is None else 2  # the window has half of the memory
         return run_chunks(
             run, list(tensors.values()), plan, row_bytes, self.options, self.device, share
         )
+
+    def _takes_whole(self, x: Tensor, row_bytes: int) -> bool:
+        """Whether to treat every cell as a possible gap, and so not wait to count the gaps.
+
+        The steps then depend on nothing but x's shape, and can be captured in a CUDA graph.
+        """
+        if self.stage.reference or not len(x) or is_at_hand(x):
+            return False
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            return True
+        fits = len(x) * row_bytes <= (self.options.memory_limit or WHOLE_MEMORY)
+        return fits and x.device == self.device
 
     def plan(self, x: Tensor, kept: Tensor | None = None) -> Plan:
         """Count the gaps where x is, a block at a time, so that no row travels for that."""

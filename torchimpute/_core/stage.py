@@ -115,8 +115,10 @@ class Stage(parts.Part):
         return {}
 
     def adding(self, estimator: Estimator) -> Self:
-        ordered = sorted((*self.estimators, estimator), key=lambda each: each.reach is not None)
-        return self.replace(estimators=tuple(ordered))
+        """With this estimator, in place of any of its kind, and no blend yet."""
+        others = (each for each in self.estimators if each.name != estimator.name)
+        ordered = sorted((*others, estimator), key=lambda e: (e.reach is not None, e.last_resort))
+        return self.replace(estimators=tuple(ordered), blend=None)
 
     def swapping(self, estimator: Estimator) -> Self:
         """With this estimator in place of the one of its kind."""
@@ -125,7 +127,7 @@ class Stage(parts.Part):
 
     def estimate(self, chunk: Chunk) -> Estimates:
         """Ask each estimator. Those with a reach have answered already, for more rows."""
-        predictions = [each.predict(chunk) for each in self.row_wise]
+        predictions = [self._ask(each, chunk) for each in self.row_wise]
         values, unfounded = self.marginals.restrain(chunk, predictions)
         if not self.contextual:
             return Estimates(values, predictions, unfounded, None)
@@ -152,6 +154,16 @@ class Stage(parts.Part):
             else own._replace(variance=own.variance * factor)
             for own, each in zip(predictions, self.estimators, strict=True)
         ]
+
+    def _ask(self, estimator: Estimator, chunk: Chunk) -> Prediction:
+        if not estimator.parametric:
+            return estimator.predict(chunk)
+        found = estimator.predict(chunk._replace(detailed=chunk.detailed and not self.reference))
+        if found.variance is None:
+            return found
+        last = found.estimates[:, -1]
+        cut = last - last.clamp(*self.marginals.ends)
+        return found._replace(variance=found.variance + cut.square())
 
     def recall(self, chunk: Chunk) -> tuple[list[Prediction], Tensor]:
         """The predictions of the estimators with a reach, and each gap's least remoteness.

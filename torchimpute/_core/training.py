@@ -13,12 +13,14 @@ from .._options import Options
 from .backend import Backend
 from .batch import Batch, Keys, Limits
 from .columnwise import moments
-from .constants import ROUNDING, WIDEST_COVARIANCE
+from .constants import BLOCK_CELLS, MOST_LEARNT, ROUNDING, WIDEST_COVARIANCE
 from .encodings.encoding import Encoding
+from .holdout.duplicates import occurrences
 from .holdout.holdout import MOST_ROWS, Holdout, sample_size
 from .holdout.ranks import Ranks
 from .linalg.gaussian import Moments
 from .networks import Networks
+from .seeded import mix
 
 if TYPE_CHECKING:
     from .stage import Stage
@@ -37,6 +39,7 @@ class Training:
     given: Tensor | None = None  # x with its outliers
     networks: Networks | None = None
     fit_another: Callable[[Batch], "Stage"] | None = None  # of a table of numbers, by this method
+    ranks: Callable[[], Ranks] | None = None  # of x, if `hide` may have them already
 
     def replace(self, **fields: object) -> "Training":
         return dataclasses.replace(self, **fields)  # type: ignore[arg-type]
@@ -50,13 +53,22 @@ class Training:
         assert self.batch.keys is not None
         return self.batch.keys
 
-    @property
+    @cached_property
     def z(self) -> Tensor:
-        return self._encoded[0]
+        return self.encoding.encode(self.x)[0]
 
-    @property
+    @cached_property
     def known(self) -> Tensor:
-        return self._encoded[1]
+        return self.encoding.observed(self.x)
+
+    def known_rows(self, rows: Tensor | slice) -> tuple[Tensor, Tensor]:
+        """z and `known` for some rows. A long table is not encoded whole for them."""
+        if "z" in vars(self) or self.x.numel() <= BLOCK_CELLS:
+            return self.z[rows], self.known[rows]
+        return self.encoding.encode(self.x[rows])
+
+    def shown_rows(self, rows: Tensor | slice) -> tuple[Tensor, Tensor]:
+        return self.known_rows(rows)[0], self.shown[rows]
 
     @property
     def is_narrow(self) -> bool:
@@ -90,18 +102,29 @@ class Training:
         return self.known.index_copy(0, rows, self.known[rows] & ~hidden)
 
     @cached_property
+    def order(self) -> Tensor:
+        """The rows, so that any first few are a fair sample. The sample's own come first.
+
+        It follows from their content and not their places, unless the table is too long for that.
+        """
+        if len(self.x) > 2 * MOST_LEARNT:
+            keys = mix(torch.arange(len(self.x), device=self.x.device), 0)
+        else:
+            keys = (self.ranks() if self.ranks else Ranks.of(self.x)).keys()
+            keys = mix(keys, occurrences(keys))
+        order, sampled = keys.argsort(), torch.zeros_like(keys, dtype=torch.bool)
+        sampled = sampled.index_fill_(0, self.sample.rows, True)[order]
+        return torch.cat([order[sampled], order[~sampled]])
+
+    def first_rows(self, most: int) -> Tensor | slice:
+        """The first `most` in `order`, ascending."""
+        return slice(None) if len(self.x) <= most else self.order[:most].sort().values
+
+    @property
     def some_rows(self) -> Tensor | slice:
-        """The sample's rows, and others by their content, up to `MOST_ROWS`."""
-        if len(self.x) <= MOST_ROWS:
-            return slice(None)
-        keys = Ranks.of(self.x).keys().index_fill(0, self.sample.rows, torch.iinfo(torch.long).min)
-        return keys.topk(MOST_ROWS, largest=False).indices
+        return self.first_rows(MOST_ROWS)
 
     def encoded(self, holdout: Holdout) -> Holdout:
         """With features for its columns."""
         rows, _, hidden, copies = holdout
-        return Holdout(rows, self.z[rows], hidden[:, self.encoding.source], copies)
-
-    @cached_property
-    def _encoded(self) -> tuple[Tensor, Tensor]:
-        return self.encoding.encode(self.x)
+        return Holdout(rows, self.known_rows(rows)[0], hidden[:, self.encoding.source], copies)

@@ -1,5 +1,6 @@
 """Fill a holdout's rows, and learn from its hidden cells how to blend and how sure to be."""
 
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from .batch import Batch
 from .blend import Blend, Estimates
 from .calibration import Calibration
-from .estimator import Chunk, Prediction
+from .estimator import Chunk, Estimator, Prediction
 from .holdout.holdout import Holdout
 from .runner import Runner
 from .stage import Stage
@@ -24,7 +25,7 @@ class Validation(NamedTuple):
     holdout: Holdout  # packed alike, and without the cells that no estimator could say anything of
     found: Estimates
     slots: Tensor  # (rows, features) where each cell went; 0 for the others
-    distances: Tensor  # (rows with a hidden cell,) to their nearest donors
+    distances: Tensor  # (rows,) to the nearest donor; NaN for a row with no cell to judge by
 
     @staticmethod
     def of(runner: Runner, batch: Batch, holdout: Holdout, cells: Tensor) -> "Validation":
@@ -57,7 +58,15 @@ class Validation(NamedTuple):
         predictions = [Prediction(own, variance if has else None) for own, variance, has in each]
         found = Estimates(values, predictions, ~hidden, strata[:, 0] if stage.contextual else None)
         holdout = holdout._replace(truth=truth, hidden=hidden)
-        return Validation(holdout, found, slots, distances[tested.any(1)])
+        return Validation(holdout, found, slots, distances.where(tested.any(1), torch.nan))
+
+    def without(self, stage: Stage, dropped: Estimator) -> "Validation":
+        """What the stage's other estimators found."""
+        kept = [each is not dropped for each in stage.estimators]
+        predictions = list(compress(self.found.predictions, kept))
+        values = torch.cat([each.estimates for each in predictions], 1)
+        found = self.found._replace(values=values, predictions=predictions)
+        return self._replace(found=found, distances=self.distances * 0)
 
     def blend(self, stage: Stage) -> Blend:
         return Blend.fit(self.found, self.holdout, stage.encoding, stage.estimators)
@@ -72,11 +81,17 @@ class Validation(NamedTuple):
 
 
 def first_guesses(runner: Runner, x: Tensor, z: Tensor) -> Tensor:
-    """z, the encoded rows of x, with the first estimator's estimates at x's gaps."""
-    stage = runner.stage.replace(estimators=runner.stage.estimators[:1])
+    """z, the encoded rows of x, with the stage's fills at x's gaps.
+
+    If it has no blend, or one that needs other rows, they are its first estimate.
+    """
+    stage = runner.stage
+    if stage.blend is None or stage.contextual:
+        stage = stage.replace(estimators=stage.estimators[:1], blend=None)
 
     def work(chunk: Chunk) -> tuple[Tensor]:
-        return (chunk.z.where(chunk.observed, stage.estimate(chunk).values[:, 0]),)
+        guess = stage.predict(chunk).z if stage.blend else stage.estimate(chunk).values[:, 0]
+        return (chunk.z.where(chunk.observed, guess),)
 
     guessed = z.clone()
     for rows, (part,) in runner._replace(stage=stage).over(work, Batch(x), detailed=False):

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from .._core.backend import Backend
-from .._core.linalg.gaussian import condition
 from .._core.linalg.ridge import Problem, solve
 from .._core.search.neighbors import Search
+from .._estimators.mixture.components import Components
 from .._estimators.neighbors.local_ridge import LocalRidge
 from .._estimators.neighbors.neighborhood import Query
 
@@ -26,7 +26,7 @@ LEAST_PENALTY = 1e-4
 # The torch function that each kernel replaces.
 PLAIN: dict[str, Callable[..., Any]] = {
     "search": Search,
-    "condition": condition,
+    "mixture": Components.estimate,
     "solve": solve,
     "local_ridge": LocalRidge.predict,
     "slopes": LocalRidge.slopes,
@@ -62,8 +62,13 @@ def _search(
     return search(z[:ROWS], weights[:ROWS], wanted[:ROWS], memory)
 
 
-def _condition(run: Callable[..., Any], z: Tensor, observed: Tensor, *rest: Any) -> Tensor:
-    return run(z[:ROWS], observed[:ROWS], *rest)[0]
+def _mixture(
+    run: Callable[..., Any], components: Components, z: Tensor, observed: Tensor, *rest: Any
+) -> Tensor:
+    """At the gaps of rows that have evidence. Only there does an estimate mean anything."""
+    z, observed = z[:ROWS], observed[:ROWS]
+    asked = ~observed & (z != 0).any(1, keepdim=True)
+    return run(components, z, observed, *rest)[0] * asked[:, None]
 
 
 def _solve(run: Callable[..., Any], problem: Problem) -> Tensor:
@@ -83,7 +88,7 @@ def _local(run: Callable[..., Any], estimator: LocalRidge, rows: Query) -> Tenso
 
 _ON_FIRST_ROWS: dict[str, Callable[..., Tensor]] = {
     "search": _search,
-    "condition": _condition,
+    "mixture": _mixture,
     "solve": _solve,
     "local_ridge": _local,
     "slopes": _local,

@@ -18,6 +18,9 @@ from .._options import Options
 from . import store
 
 LONG_JOB = 2**38  # pairs of rows: torch would take longer over them than the compiler does
+# Work is counted in cells. Less than these is not worth loading the kernels, or compiling them.
+WORTH_LOADING, WORTH_COMPILING = 2**15, 2**18
+CELLS_A_CALL, PAIRS_A_CELL = 2**9, 2**9
 
 # It takes the lock before importing torch, so that many workers starting at once cost little.
 ASIDE = """
@@ -28,25 +31,29 @@ with filelock.FileLock(sys.argv[1], timeout=0):
 """
 
 
-def backend(options: Options, device: torch.device, pairs: int) -> Backend:
-    """Under "auto", torch does the work for as long as the kernels are being compiled aside."""
+def backend(options: Options, device: torch.device, pairs: int, cells: int) -> Backend:
+    """Under "auto", torch does a process's first small jobs, and any while the kernels compile."""
+    global _worked
     if device.type != "cpu":
         raise ValueError(
             f'backend="numba" runs on the CPU and this work is on {device}; pass device="cpu", '
             'or use backend="auto"'
         )
-    if options.backend == "numba":
+    if options.backend == "numba" or _compiled:
         return compile_kernels()
-    if not _installed():
+    _worked += cells + CELLS_A_CALL + pairs // PAIRS_A_CELL
+    if _worked < WORTH_LOADING or not _installed():
         return Backend()
-    if _compiled or store.has(store.READY) or (pairs >= LONG_JOB and not store.has(store.FAILED)):
+    if store.has(store.READY) or (pairs >= LONG_JOB and not store.has(store.FAILED)):
         with suppress(ImportError):  # such as a Numba that is too old for this NumPy
             return compile_kernels()
-    _compile_aside()
+    if _worked >= WORTH_COMPILING:
+        _compile_aside()
     return Backend()
 
 
 _compiled: list[Backend] = []  # the kernels, once this process has them
+_worked = 0  # by torch, in this process
 
 
 def compile_kernels() -> Backend:

@@ -31,13 +31,13 @@ def backend(options: Options, device: torch.device) -> Backend:
 
 @functools.cache
 def _kernels() -> Backend:
-    from .triton import gaussian, local, ridge, search
+    from .triton import local, mixture, ridge, search
 
     return Backend(
         "triton",
         {
             "search": search.prepare,
-            "condition": gaussian.condition,
+            "mixture": mixture.estimate,
             "solve": ridge.solve,
             "local_ridge": local.predict,
             "slopes": local.slopes,

@@ -109,19 +109,20 @@ def _widened(stage: Stage, validation: Validation, training: Training) -> Stage:
     In a spectrum, the brightest sample may lack a channel. Its value is then known almost
     exactly, and clipping it to the observed range would be by far the table's largest error.
     """
-    holdout, z, known, encoding = validation.holdout, training.z, training.known, stage.encoding
+    holdout, encoding = validation.holdout, stage.encoding
     variance = training.moments.variance
     error = (holdout.squared_error(validation.found.values[:, 0]) / variance).sqrt()
     error = error.where(~error.isnan(), _median(error))  # a wide table hides nothing in some
     if holdout.hidden.sum() < 100 or not (error < EXACT).any():
         return stage
+    z, known = training.z, training.known
     observed = extremes(z.where(known, torch.nan))
     piled = torch.stack([((z == end) & known).sum(0) > holdout.copies * PILE for end in observed])
     exact = (error < EXACT) & ~piled
     if not exact.any():
         return stage
     free = stage.replace(
-        marginals=stage.marginals.replace(ends=encoding.ends(unbounded(training.x)))
+        marginals=stage.marginals.replace(ends=encoding.ends(unbounded(training.x))), blend=None
     )
     guesses = extremes(
         first_guesses(Runner(free, training.options, training.backend), training.x, z)

@@ -1,7 +1,7 @@
 """From a table to a `Training`: set outliers aside, choose the encoding, and hide some cells."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from .._core.encodings.log_choice import choose_logs
 from .._core.encodings.outliers import mask_outliers, unbounded
 from .._core.holdout import copy_masking, runs
 from .._core.holdout.holdout import HIDDEN_SHARE, Holdout, sample_size
+from .._core.holdout.ranks import Ranks
 from .._core.networks import Networks
 from .._core.training import Training
 from .._options import Options, listed
@@ -54,6 +55,7 @@ def plain_training(
     networks = None
     if batch.keys is not None and in_runs:
         networks = Networks.fit(x[:, encoding.numbers], batch.keys, options.causal)
+    ranks = cache(partial(Ranks.of, x))
 
     @cache
     def hide() -> Holdout:
@@ -62,20 +64,14 @@ def plain_training(
             return runs.runs(
                 x, batch.keys, HIDDEN_SHARE, runs.sample_size(width), networks=networks
             )
-        return copy_masking.alike(x, HIDDEN_SHARE, sample_size(width), empty_rows=False)
+        return copy_masking.alike(
+            x, HIDDEN_SHARE, sample_size(width), empty_rows=False, ranks=ranks()
+        )
 
     return Training(
-        batch._replace(x=x),
-        numbers,
-        limits,
-        encoding,
-        hide,
-        options,
-        backend,
-        lasting,
-        batch.x,
-        networks,
-    )
+        batch._replace(x=x), numbers, limits, encoding, hide, options, backend, lasting, batch.x,
+        networks, ranks=ranks,
+    )  # fmt: skip
 
 
 def with_logs(training: Training) -> Training:

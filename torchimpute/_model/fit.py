@@ -8,7 +8,6 @@ from torch import Tensor
 
 from .._core.backend import Backend
 from .._core.batch import Batch, Keys, Limits
-from .._core.blend import Blend
 from .._core.encodings.codes import find_codes
 from .._core.marginals import Marginals
 from .._core.rules.rules import Rules
@@ -16,7 +15,6 @@ from .._core.runner import Runner
 from .._core.stage import Stage
 from .._core.timeline import sort_by, spaced
 from .._core.training import Training
-from .._core.validation import Validation
 from .._options import Options
 from . import inspection
 from .constraints import where_empty_rows_stay, with_far_readings, with_final_bounds, with_rules
@@ -25,6 +23,7 @@ from .findings import Finding
 from .methods import Method, methods
 from .model import Model, Summary
 from .predict import fill
+from .selection import Trial, select
 
 
 def fit(
@@ -90,30 +89,13 @@ def fit_stage(method: Method, training: Training) -> inspection.Fit:
     stage = Stage(
         training.encoding, Marginals.fit(training), (), None, Rules(training.encoding.bounds)
     )
-    for kind in method.estimators:
-        if (method.blended or not stage.estimators) and kind.applies(training):
-            stage = stage.adding(kind.fit(training, stage))
-    validation = None
     if method.blended:
-        stage, validation = _blended(stage, training)
+        stage, validation = select(method.estimators, Trial(stage, training)).finished()
+    else:
+        kind = next(kind for kind in method.estimators if kind.applies(training))
+        stage, validation = stage.adding(kind.fit(training, stage)), None
     for estimator in stage.estimators:
         stage = stage.swapping(estimator.refit(training, stage))
     stage = with_final_bounds(stage, validation, training, method)
     stage = with_far_readings(stage, training, method)
     return inspection.Fit(with_rules(stage, training, method), training, validation)
-
-
-def _blended(stage: Stage, training: Training) -> tuple[Stage, Validation | None]:
-    """The stage with the blend and the calibration that its hidden cells call for."""
-    # The mean of a log needs its variance.
-    calibrated = training.lasting or stage.encoding.log is not None
-    if sum(each.n_estimates for each in stage.estimators) == 1 and not calibrated:
-        return stage.replace(blend=Blend(torch.ones_like(stage.encoding.scale)[None, None])), None
-    holdout = training.holdout if stage.contextual else training.sample  # a gap needs its run
-    batch = training.batch.take(holdout.rows)._replace(x=holdout.shown)
-    holdout = training.encoded(holdout)
-    runner = Runner(stage, training.options, training.backend)
-    validation = Validation.of(runner, batch, holdout, holdout.hidden)
-    blend = validation.blend(stage)
-    blend = validation.calibrated(blend, stage, training) if calibrated else blend
-    return stage.replace(blend=blend), validation

@@ -12,15 +12,17 @@ import torch
 from torch import Tensor
 
 from .. import _kernels, _notices
+from .._core.backend import Backend
 from .._core.batch import Batch
 from .._core.columnwise import any_in_row, positions
+from .._core.constants import MOST_LEARNT
 from .._core.encodings.encoding import TooManyCategories
 from .._core.encodings.outliers import tighter
 from .._core.runner import Runner
 from .._core.stage import Stage
 from .._options import Options, listed
 from .._runtime import progress
-from .._runtime.devices import available
+from .._runtime.devices import available, is_at_hand
 from .._tables import reading
 from .._tables.arrays import refuse_infinity
 from .._tables.columns import Column, Label, used
@@ -32,9 +34,11 @@ from .fit import fit
 from .model import Model
 from .sample import sample
 from .small_groups import withhold
+from .thinning import learnt_rows
 
 CLOCKS = {"order": "the order of the rows", "dates": "dates", "numbers": "numbers"}
 LONG_CELLS = 2**16  # fewer are filled before their progress would be shown
+FIT_PASSES = 4  # a fit costs about as much as this many fills
 QUIET = nullcontext()
 
 
@@ -133,14 +137,18 @@ class Fitted:
                 f"the time of x is {CLOCKS[keys.clock.kind]}, and the imputer was fitted on "
                 f"{CLOCKS[clock.kind]}; give the time in the same way"
             )
-        device = x.device if x.is_cuda and self.options.device is None else self._device
+        device = x.device if (x.is_cuda or x.is_meta) and not self.options.device else self._device
         if device not in self._copies:
             with torch.inference_mode(False):
                 self._copies[device] = self.model.to(device)
         stages = self._copies[device].stages
         if self.read.checks(x) and not self._is_usual(x):
             self._check_values(x, stages[0])
-        backend = _kernels.choose(self.options, device, self.donors and _pairs(x, self.donors))
+        backend = _kernels.choose(
+            self.options, device, self.donors and _pairs(x, self.donors), x.numel()
+        )
+        if x.is_cpu and not is_at_hand(x):  # a stand-in has no memory for a kernel to read
+            backend = Backend()
         return [Runner(stage, self.options, backend) for stage in stages]
 
     def _is_usual(self, x: Tensor) -> bool:
@@ -180,22 +188,32 @@ def learn(
     table: reading.Prepared, options: Options, home: torch.device, lasting: bool = True
 ) -> tuple[Fitted, Iterator[Finding]]:
     """Fit on the options' device, else on the table's GPU, else on `home`."""
-    x = table.x.to(available(options.device) or (table.x.device if table.x.is_cuda else home))
-    backend = _kernels.choose(options, x.device, _pairs(x, len(x)))
+    x, numbers = table.x, table.numbers
+    in_isolation = table.keys is None and table.censored is None
+    if len(x) > 1.25 * MOST_LEARNT and in_isolation and not options.needs_every_row:
+        rows = learnt_rows(x, table.categorical)
+        x, numbers = x[rows], rows if numbers is None else numbers[rows.cpu()]
+    x = x.to(available(options.device) or (x.device if x.is_cuda else home))
+    backend = _kernels.choose(options, x.device, _pairs(x, len(x)), FIT_PASSES * x.numel())
     batch = Batch(x, table.keys, table.censored.cells if table.censored else None)
     withheld = findings.Withheld([], [])
     if options.keep_rows is False:
         ordered = dict(listed(table.options.ordinal))
         batch, withheld = withhold(batch, table.categorical, ordered, table.censored)
     try:
-        with progress.shown("fitting") if progress.is_wanted(options.progress) else QUIET:
+        with (
+            progress.shown("fitting") if progress.is_wanted(options.progress) else QUIET,
+            predict.sparing_torch(batch, backend, censored=table.censored is not None),
+        ):
             model, noticed = fit(
                 batch, table.categorical, table.censored, table.options, backend,
-                lasting=lasting, numbers=table.numbers, n_rows=table.n_rows,
+                lasting=lasting, numbers=numbers, n_rows=table.n_rows,
             )  # fmt: skip
     except TooManyCategories as error:
         column = table.names[int(error.column)]
         raise TooManyCategories(cast(int | str, column), error.count) from None
+    if len(x) < len(table.x):
+        noticed = (_with_all_gaps(each, table.x) for each in noticed)
     hints: list[Finding] = [findings.UnusedContext(*table.unused)] if any(table.unused) else []
     if withheld.partly or withheld.wholly:  # it says what there is to say of scarce columns
         others = (each for each in noticed if not isinstance(each, findings.ScarceColumns))
@@ -204,6 +222,14 @@ def learn(
     return Fitted(model, table.columns, options), itertools.chain(
         noticed, hints or inspection.useless_keys(table.keys)
     )
+
+
+def _with_all_gaps(finding: Finding, x: Tensor) -> Finding:
+    """A finding that counts the gaps of the whole table, and not only of the rows learnt from."""
+    if not isinstance(finding, findings.Unpredictable):
+        return finding
+    gaps = sum(int(x[:, j].isnan().sum()) for j in finding.columns)
+    return findings.Unpredictable(finding.columns, gaps)
 
 
 def _pairs(x: Tensor, donors: int) -> int:

@@ -8,8 +8,10 @@ from .._core.estimator import Estimator
 from .._core.training import Training
 from .._estimators.censored.encoding import for_censored
 from .._estimators.censored.estimator import Censored
+from .._estimators.column_mean import ColumnMean
+from .._estimators.columns.estimator import ColumnNeighbors
+from .._estimators.mixture.estimator import Mixture
 from .._estimators.neighbors.estimator import Neighbors
-from .._estimators.neighbors.fitting import GUESSERS
 from .._estimators.replicates.estimator import Replicates
 from .._estimators.temporal.across import AcrossUnits
 from .._estimators.temporal.estimator import AlongTime
@@ -27,7 +29,9 @@ class Method(NamedTuple):
 
 
 IN_CONTEXT: list[type[Estimator]] = [AcrossUnits, AlongTime, Nearby, UnitLevels]
-DEFAULT = Method([*GUESSERS, Neighbors, *IN_CONTEXT], [with_logs, with_scores])
+DEFAULT = Method(
+    [ColumnMean, ColumnNeighbors, Mixture, Neighbors, *IN_CONTEXT], [with_logs, with_scores]
+)
 PUBLISHED = Method([Neighbors, *IN_CONTEXT], [with_scores], published=True)
 CENSORED = Method([Replicates, Censored], [for_censored], blended=False)
 

@@ -1,17 +1,23 @@
 """Filling, from top to bottom. `Stage.predict` and `Stage.fill` do the work on each chunk."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._core.backend import Backend
 from .._core.batch import Batch
+from .._core.constants import WIDEST_COVARIANCE
 from .._core.estimator import Chunk
 from .._core.runner import Runner
 from .._core.stage import Answer, Stage
 from .._runtime.chunks import collect
+from .._runtime.threads import lent_to_kernels
+
+SMALL_STEPS = 2**21  # cells of a table, up to which torch gains little from its threads
 
 
 class Explained(NamedTuple):
@@ -26,7 +32,9 @@ class Explained(NamedTuple):
 
 def fill(batch: Batch, runner: Runner, found: Tensor | None = None) -> Tensor:
     """A copy of the rows with one stage's gaps filled. Their neighbours are written to `found`."""
-    stage = runner.stage
+    stage, kernel = runner.stage, runner.backend.kernels.get("fill")
+    if kernel and (out := kernel(stage, batch.x)) is not None:
+        return out
 
     def work(chunk: Chunk) -> tuple[Tensor, ...]:
         answer = stage.predict(chunk)
@@ -36,11 +44,19 @@ def fill(batch: Batch, runner: Runner, found: Tensor | None = None) -> Tensor:
         return values, by_neighbors.neighbors.int()
 
     out = batch.x.clone(memory_format=torch.contiguous_format)
-    with torch.inference_mode():  # a small batch's time is mostly dispatch
+    censored = stage.rules.side is not None
+    # A small batch's time is mostly dispatch, which inference mode shortens.
+    with torch.inference_mode(), sparing_torch(batch, runner.backend, censored):
         collect(
             [out] if found is None else [out, found], runner.over(work, batch, stage.needs_details)
         )
     return out
+
+
+def sparing_torch(batch: Batch, backend: Backend, censored: bool) -> AbstractContextManager[None]:
+    """Where kernels do all the heavy work on these rows, they get torch's threads."""
+    plain = batch.keys is None and not censored and batch.x.shape[1] <= WIDEST_COVARIANCE
+    return lent_to_kernels(backend.fused and plain and batch.x.numel() <= SMALL_STEPS)
 
 
 @torch.no_grad()

@@ -84,7 +84,7 @@ def _draw(stage: Stage, real: Tensor | None, chunk: Chunk) -> tuple[Tensor]:
         values[..., scores.column] = scores.table[places, 0].to(values.dtype)
     values = values.transpose(0, 1).where(x.isnan(), x)
     seeds = streams.seeds(chunk.batch, streams.REPAIRS)
-    return (rules.apply(chunk.batch, encoding, values, seeds.T),)
+    return (rules.apply(chunk.batch, encoding, values, seeds.T, answer.z),)
 
 
 def _normal(answer: Answer, noise: Noise, encoding: Encoding, support: Support | None) -> Tensor:

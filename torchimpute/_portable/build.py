@@ -40,9 +40,12 @@ def portable(fitted: Fitted, keep_rows: bool = False) -> fx.GraphModule:
         estimator.warm_up(KERNELS)
     _ = stage.rules.allows_anything  # cached now, since a trace cannot branch on a tensor
 
-    def fill(row: Tensor) -> Tensor:
-        chunk = runner.encode(Batch(row[None]), n_gaps, 0, stage.needs_details)
-        return stage.fill(chunk, stage.predict(chunk))[0]
+    def fill(rows: Tensor) -> Tensor:
+        chunk = runner.encode(Batch(rows), n_gaps, 0, stage.needs_details)
+        return stage.fill(chunk, stage.predict(chunk))
+
+    # The neighbours' steps depend on the number of rows, so they are traced for one.
+    batched = torch.vmap(lambda row: fill(row[None])[0]) if reference else fill
 
     graph = Builder()
     x, limits = graph.x, graph.constant(torch.tensor(LARGEST, dtype=torch.float64))
@@ -58,7 +61,7 @@ def portable(fitted: Fitted, keep_rows: bool = False) -> fx.GraphModule:
         "the portable imputer has been cast, and needs its float64; cast only the other layers",
     )
 
-    values = graph.map_rows(fill, exact, model.encoding.scale.new_zeros(width))
+    values = graph.map_rows(batched, exact, model.encoding.scale.new_zeros(width))
     # ONNX cannot raise, so a row that the full model would refuse keeps its gaps.
     refused = exact.isinf()
     if fitted.read.coded:

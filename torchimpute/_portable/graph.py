@@ -1,6 +1,6 @@
-"""From a function of one row to a graph for any number of rows.
+"""From a function that treats each row alike to a graph for any number of rows.
 
-`vmap` lets the core's code run as it is, but writes the batch size into the trace. So the function
+A trace runs the core's code as it is, but has the batch size written into it. So the function
 is traced for two rows and for three, and each size that differs is a multiple of the batch size.
 """
 
@@ -59,7 +59,7 @@ class Builder:
         self.call(torch._assert, condition, message)
 
     def map_rows(self, function: Callable[[Tensor], Tensor], rows: Any, example: Tensor) -> Any:
-        """`function` of each of the `rows`, which are like `example`."""
+        """`function` of the `rows`, which are like `example`."""
         two, three = (_trace(function, example.repeat(count, 1)) for count in (2, 3))
         if [n.target for n in two.graph.nodes] != [n.target for n in three.graph.nodes]:
             raise NotImplementedError("its steps depend on the number of rows")
@@ -113,7 +113,7 @@ class Builder:
 def _trace(function: Callable[[Tensor], Tensor], rows: Tensor) -> fx.GraphModule:
     def batched(rows: Tensor) -> Tensor:
         with lowering.StandIns():
-            return torch.vmap(function)(rows)
+            return function(rows)
 
     # Without steps in place, nothing can change a constant or hide from the search for dead code.
     traced = make_fx(torch.func.functionalize(batched), lowering.decompositions())(rows)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .elimination import inverse_root
+from .._core.linalg import stacked
 
 aten = torch.ops.aten
 
+LEAF = 16  # the side of a matrix that is not halved
 MOST_COMPARED = 256  # a longer sorted list is bisected
 
 
@@ -22,6 +23,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.linalg_solve_triangular.default: factors.solve,
         aten.searchsorted.Tensor: _searchsorted,
         aten.copy.default: lambda into, source, *_: source.to(into.dtype).expand_as(into),
+        aten.sum.dim_IntList: _sum,
         aten.nan_to_num.default: _nan_to_num,
     }
 
@@ -35,7 +37,7 @@ class _Factors:
     def cholesky(self, matrices: Tensor, upper: bool = False, **_: Any) -> Any:
         if upper:
             return NotImplemented
-        root = inverse_root(matrices.reshape(-1, *matrices.shape[-2:])).reshape(matrices.shape)
+        root = _inverse_root(matrices.reshape(-1, *matrices.shape[-2:])).reshape(matrices.shape)
         lower = matrices @ root.mT
         self.made.append((lower, root))
         return lower, torch.zeros_like(matrices[..., 0, 0], dtype=torch.int32)
@@ -47,6 +49,24 @@ class _Factors:
                 root = root.reshape(factor.shape)
                 return (root.mT if upper else root) @ right
         return NotImplemented
+
+
+def _inverse_root(matrices: Tensor) -> Tensor:
+    """L⁻¹ for (count, n, n) matrices. A large one is halved, which turns its work into products."""
+    n = matrices.shape[1]
+    if n <= LEAF:
+        stack = matrices.permute(1, 2, 0).contiguous()
+        ones = torch.ones_like(stack[0])
+        root = stacked.solve(lambda rows, columns: stack[rows, columns], ones, ones, True).root
+        assert root is not None
+        return root.permute(2, 0, 1)
+    half = n // 2
+    first = _inverse_root(matrices[:, :half, :half])
+    below = matrices[:, half:, :half].bmm(first.mT)
+    last = _inverse_root(matrices[:, half:, half:] - below.bmm(below.mT))
+    corner = -last.bmm(below.bmm(first))
+    top = torch.nn.functional.pad(first, (0, n - half))
+    return torch.cat([top, torch.cat([corner, last], 2)], 1)
 
 
 def _searchsorted(ascending: Tensor, values: Tensor, **settings: Any) -> Any:
@@ -62,6 +82,14 @@ def _searchsorted(ascending: Tensor, values: Tensor, **settings: Any) -> Any:
         step = 2**power
         count = count.where(padded[step - 1 :][count] >= values, count + step)
     return count.clamp_max(n)
+
+
+def _sum(values: Tensor, dims: list[int] | None, keepdim: bool = False, **settings: Any) -> Any:
+    """Down the first of three dimensions as a product, which ONNX Runtime does much faster."""
+    if dims != [0] or keepdim or settings or values.ndim != 3 or values.dtype != torch.float64:
+        return NotImplemented
+    ones = torch.ones(1, len(values), dtype=values.dtype)
+    return ones.mm(values.flatten(1)).view(values.shape[1:])
 
 
 def _nan_to_num(values: Tensor, *replacements: float | None) -> Any:

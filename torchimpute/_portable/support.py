@@ -16,8 +16,8 @@ OPTIONS = {
 }  # fmt: skip
 PARTS = {
     "model", "summary", "stage", "encoding", "log", "ordinals", "scores", "marginals", "blend",
-    "calibration", "rules", "support", "gaussian", "normal", "column_mean", "column_neighbors",
-    "factors", "neighbors", "reference", "local_ridge", "rlls", "lls", "knn",
+    "calibration", "rules", "support", "mixture", "components", "column_mean",
+    "column_neighbors", "factors", "neighbors", "reference", "local_ridge", "rlls", "lls", "knn",
 }  # fmt: skip
 RULES = {"links", "totals"}  # which only `snap` would apply
 MOST_EQUATIONS = 2**12  # of a row, over all its penalties; `resolve` solves more of them in place

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from .._options import MIN_MEMORY, Options
-from . import progress, transfer
+from . import progress, threads, transfer
 
 CPU_MEMORY = 2**28
 CPU_CHUNK = 2**25  # for each thread; beyond it, malloc gives pages back and faults them in again
+THREAD_ROWS = 1024  # the fewest that are worth a thread of their own
 CUDA_MEMORY = 2**33  # at most; a larger chunk would keep a GPU no busier
 
 Work = Callable[..., Sequence[Tensor]]
@@ -34,6 +35,12 @@ class Plan(NamedTuple):
         """As many rows from `start` on as fit in `memory`, and the most gaps among them."""
         n_gaps = int(self.gaps[start])
         return self.rows[start : start + max(1, memory // row_bytes(n_gaps))], n_gaps
+
+    def chunks(self, row_bytes: Callable[[int], int], memory: int) -> Iterator[tuple[Tensor, int]]:
+        start = 0
+        while start < len(self.rows):
+            yield (chunk := self.chunk(start, row_bytes, memory))
+            start += len(chunk[0])
 
 
 def memory_limit(options: Options, device: torch.device) -> int:
@@ -76,6 +83,18 @@ def run_chunks(
     total, memory = len(plan.rows), memory_limit(options, device) // (2 * share)
     useful = _warm_heap(memory) if device.type == "cpu" else memory
     carrier = transfer.between(tables, device)
+    if threads.lent() > 1 and total >= 2 * THREAD_ROWS and options.memory_limit is None:
+        # Each thread takes whole chunks, so that the steps between the kernels are shared too.
+        size = max(THREAD_ROWS, total // (3 * threads.lent()) + 1)
+        memory //= threads.lent()
+        chunks = [*plan.chunks(lambda n: max(row_bytes(n), memory // size), memory)]
+
+        def run(chunk: tuple[Tensor, int]) -> tuple[Tensor, Sequence[Tensor]]:
+            return chunk[0], work(*carrier.send(tables, chunk[0]), chunk[1], memory)
+
+        yield from threads.side_by_side(run, chunks)
+        progress.advance(total)
+        return
     started: deque[tuple[Tensor, transfer.Arrival]] = deque()
     start, most = 0, total
     while start < total:

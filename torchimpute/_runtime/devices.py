@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterable
 
 import torch
+from torch._subclasses import FakeTensor
 
 OLDEST_GPU = (8, 0)  # for the Triton kernels: the first with float64 products
 
@@ -72,3 +73,8 @@ def _triton_can_compile() -> bool:
     """Triton builds its launchers with the C compiler that it finds in this way."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     return compiler is not None and importlib.util.find_spec("triton") is not None
+
+
+def is_at_hand(x: torch.Tensor) -> bool:
+    """Whether x's values can be read without a wait: it is on the host, and no stand-in."""
+    return x.is_cpu and not isinstance(x, FakeTensor)

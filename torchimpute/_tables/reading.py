@@ -10,6 +10,7 @@ from torch import Tensor
 from .._core.batch import Clock, Keys, Limits
 from .._core.encodings.encoding import MAX_FEATURES
 from .._options import Options
+from .._runtime.devices import is_at_hand
 from . import contents, frames, hints, index_levels, keys, padding, settings, streams, ties
 from .arrays import Table, blank_markers, read_array, refuse_infinity
 from .batches import is_stream
@@ -240,7 +241,7 @@ class Reader:
 
     def checks(self, x: Tensor) -> bool:
         """Whether x's values may be looked at, to refuse them or to warn of them."""
-        return (self.waits or x.is_cpu) and not torch.compiler.is_compiling()
+        return (self.waits or is_at_hand(x)) and not torch.compiler.is_compiling()
 
     def array(self, table: Table, lengths: Any = None, series: Tensor | None = None) -> Table:
         if self.numeric_markers is not None:

@@ -87,9 +87,10 @@ class Encoding(Part):
         """True at the cells that are present and no outlier."""
         low, high = self.outlier_bounds.to(x.dtype)
         inside = (x >= low) & (x <= high)
-        return (
-            inside if self.codes is None else inside & (x[:, None] != self.codes.to(x.dtype)).all(1)
-        )
+        if self.codes is None:
+            return inside
+        low, high = self.codes.to(x.dtype)
+        return inside & (x != low) & (x != high)
 
     def evidence(self, x: Tensor) -> Tensor:
         """True at the cells that are present, no outlier, and not an unseen category."""

@@ -23,13 +23,21 @@ FEWEST_KEYS = 512  # of distinct rows, however many copies each of them has
 TRIGGERS, PATTERNS, OUTAGES, SINGLES = range(4)  # independent random streams
 
 
-def alike(x: Tensor, share: float, most_rows: int, seed: int = 0, *, empty_rows: bool) -> Holdout:
+def alike(
+    x: Tensor,
+    share: float,
+    most_rows: int,
+    seed: int = 0,
+    *,
+    empty_rows: bool,
+    ranks: Ranks | None = None,
+) -> Holdout:
     """A sample of the rows with all their duplicates, and about `share` of their known cells.
 
     The rows come in a random order, distinct ones first, so any first few are a fair sample. A
     column with no gap to copy gets scattered ones. Without `empty_rows`, every row keeps a cell.
     """
-    ranks = Ranks.of(x)
+    ranks = ranks or Ranks.of(x)
     found = [Family(columns, mix(keys, seed)) for columns, keys in families(ranks)]
     rows = _sample(found[0].keys, most_rows)
     known, hidden = ~ranks.gaps[rows], torch.zeros_like(ranks.gaps[rows])

@@ -5,8 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..constants import BLOCK_CELLS
+from ..._runtime.threads import side_by_side
 from ..seeded import mix
+
+CACHED_CELLS = 2**17  # in a block that stays in a processor's cache
 
 
 class Ranks(NamedTuple):
@@ -18,12 +20,14 @@ class Ranks(NamedTuple):
 
     @staticmethod
     def of(x: Tensor) -> "Ranks":
-        blocks = [_rank(part) for part in x.T.split(max(1, BLOCK_CELLS // len(x)))]
+        size = max(1, CACHED_CELLS * (1 if x.is_cpu else 128) // len(x))
+        blocks = side_by_side(_rank, x.T.split(size))
         centred, ties = (torch.cat(parts).T.contiguous() for parts in zip(*blocks, strict=True))
         # Make the ranks independent of the column's sign, by a hash that no sign changes.
-        coins = Ranks(centred.abs(), ties, x.isnan()).keys() & 0xFF
-        upright = (centred * coins.int()[:, None]).sum(0) >= 0
-        return Ranks(centred.where(upright, -centred), ties, x.isnan())
+        gaps = x.isnan()
+        coins = (Ranks(centred.abs(), ties, gaps).keys() & 0xFF).double()
+        upright = torch.cat([own.double() @ coins for own, _ in blocks]) >= 0
+        return Ranks(centred.mul_(2 * upright.int() - 1), ties, gaps)
 
     def of_cells(self, rows: Tensor | slice, columns: Tensor | slice) -> "Ranks":
         return Ranks(*(part[rows][:, columns] for part in self))
@@ -35,12 +39,19 @@ class Ranks(NamedTuple):
     def keys(self) -> Tensor:
         """A hash of each row's content; (rows,)."""
         columns = torch.arange(self.gaps.shape[1], device=self.gaps.device)
-        return mix((self.codes() * mix(columns, 0)).sum(1), 0)
+        factors, size = mix(columns, 0), max(1, len(self.gaps))
+        if self.gaps.is_cpu:
+            size = max(1, CACHED_CELLS // max(1, len(columns)))
+        blocks = zip(*(part.split(size) for part in self), strict=True)
+        return mix(torch.cat([(Ranks(*block).codes() * factors).sum(1) for block in blocks]), 0)
 
 
 def _rank(columns: Tensor) -> tuple[Tensor, Tensor]:
     gaps, count = columns.isnan(), columns.shape[1]
-    ordered, order = columns.nan_to_num(torch.inf).contiguous().sort(1)
+    values = columns.nan_to_num(torch.inf).contiguous()
+    in_numpy = values.is_cpu and values.dtype != torch.bfloat16  # whose sort is vectorized
+    order = torch.from_numpy(values.numpy().argsort(1)) if in_numpy else values.argsort(1)
+    ordered = values.gather(1, order)
     places = torch.arange(count, dtype=torch.int32, device=columns.device)
     rises = torch.nn.functional.pad(ordered[:, 1:] > ordered[:, :-1], (1, 1), value=True)
     below = (places * rises[:, :-1]).cummax(1).values

@@ -121,14 +121,14 @@ class Normal(Part):
 
 
 def condition(
-    z: Tensor, observed: Tensor, mean: Tensor, precision: Tensor, n_gaps: int, spread: bool
+    z: Tensor, observed: Tensor, mean: Tensor, precision: Tensor, n_gaps: int
 ) -> tuple[Tensor, Tensor]:
-    """z with its gaps' means and, if `spread` is asked for, their summed covariance.
+    """z with its gaps' means and their summed covariance.
 
     It is `Normal.given` without sites, in the form that the kernels take.
     """
     found = Normal(mean, precision).given(z, observed, n_gaps)
-    return found.filled, found.summed_covariance() if spread else z.new_empty(0)
+    return found.filled, found.summed_covariance()
 
 
 Shrinkage = Callable[[Tensor], Tensor]  # from the rows' covariance to the model's
@@ -139,14 +139,11 @@ class EM:
 
     def __init__(self, z: Tensor, observed: Tensor, backend: Backend | None = None) -> None:
         self.z, self.backend = z, backend or Backend()
-        self.chunks: list[tuple[Tensor, Tensor, Tensor, int]] = []
-        plan, start, fused = Plan.of((~observed).sum(1)), 0, self.backend.fuses("condition")
-        while start < len(plan.rows):
-            rows, n_gaps = plan.chunk(
-                start, lambda n_gaps: 4 * z.shape[1] + (0 if fused else 6 * n_gaps**2), BLOCK_CELLS
-            )
-            self.chunks.append((rows, z[rows], observed[rows], n_gaps))
-            start += len(rows)
+        squares = 0 if self.backend.fuses("condition") else 6  # gaps × gaps matrices for a row
+        chunks = Plan.of((~observed).sum(1)).chunks(
+            lambda n_gaps: 4 * z.shape[1] + squares * n_gaps**2, BLOCK_CELLS
+        )
+        self.chunks = [(rows, z[rows], observed[rows], n_gaps) for rows, n_gaps in chunks]
 
     @staticmethod
     def maximize(filled: Tensor, spread: Tensor | float, shrink: Shrinkage) -> Normal:
@@ -163,7 +160,7 @@ class EM:
         run = self.backend.kernel("condition", condition)
         for rows, z, observed, n_gaps in self.chunks:
             if sites is None:
-                filled[rows], spread = run(z, observed, model.mean, model.precision, n_gaps, True)
+                filled[rows], spread = run(z, observed, model.mean, model.precision, n_gaps)
             else:
                 found = model.given(z, observed, n_gaps, sites.take(rows))
                 filled[rows], spread = found.filled, found.summed_covariance()

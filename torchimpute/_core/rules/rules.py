@@ -81,11 +81,17 @@ class Rules(Part):
         return ~batch.prepared.get("rules.constants", batch.x).isnan()
 
     def apply(
-        self, batch: Batch, encoding: Encoding, filled: Tensor, seeds: Tensor | None = None
+        self,
+        batch: Batch,
+        encoding: Encoding,
+        filled: Tensor,
+        seeds: Tensor | None = None,
+        z: Tensor | None = None,
     ) -> Tensor:
         """The batch's `filled` rows within the rules; or draws of them, (draws, rows, columns).
 
-        Those come with `seeds`, (draws, rows), for the choices that the rules leave.
+        Those come with `seeds`, (draws, rows), for the choices that the rules leave, and with the
+        fills `z` that they were drawn about.
         """
         x = batch.x
         if self.heaps:
@@ -98,7 +104,8 @@ class Rules(Part):
         if self.support and (self.snap or seeds is not None) and not self.allows_anything:
             given, flat = (each.flatten(0, -2) for each in (x.expand_as(filled), filled))
             own = None if seeds is None else seeds.flatten()
-            filled = self._conform(given, flat, encoding, self.support, own).view(filled.shape)
+            means = None if z is None else _expected(encoding, z).expand_as(filled).flatten(0, -2)
+            filled = self._conform(given, flat, encoding, own, means).view(filled.shape)
         if self.side is not None:
             if (limits := batch.limits) is not None:
                 filled = limits.to(x.dtype).where(self.side * (filled - limits) > 0, filled)
@@ -115,14 +122,22 @@ class Rules(Part):
         return not (self.links or self.totals or listed)
 
     def _conform(
-        self, x: Tensor, filled: Tensor, encoding: Encoding, support: Support, seeds: Tensor | None
+        self,
+        x: Tensor,
+        filled: Tensor,
+        encoding: Encoding,
+        seeds: Tensor | None,
+        means: Tensor | None,
     ) -> Tensor:
         """`filled` with real answers at x's gaps. A cell that this changes loses its gradient."""
+        support = self.support
+        assert support is not None
         free, numbers, aim = x.isnan(), encoding.numbers, filled.detach().double()
         aim = aim.where(free | encoding.evidence(x), torch.nan)  # an outlier binds nothing
         values = support.nearest(aim).where(free, aim)
         # Totals go first too, since links would settle a clash among dummies by their order.
         for totals in self.totals:
+            aim = aim if means is None else totals.with_odds(aim, means, free, support)
             values = totals.repair(values, aim, free, support, numbers, seeds)
         if self.links:
             values, free = self.links.repair(values, free, support, numbers, seeds)

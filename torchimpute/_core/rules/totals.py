@@ -79,6 +79,21 @@ class Totals(Part):
             own[at, j] = exact.where(share > 1 - 1e-4, rounded[at, j].where(share < 1e-4, valid))
         return x.index_put((rows, columns), own)
 
+    def with_odds(self, aim: Tensor, means: Tensor, free: Tensor, support: Support) -> Tensor:
+        """`aim` for draws that break a total, with odds in place of its free 0/1 cells.
+
+        `repair` then draws those anew, since mending a draw would favour the rare dummies. Each
+        one's odds are its mean, less the chance that it alone came up and so broke nothing.
+        """
+        atoms = support.atoms[self.columns]
+        binary = support.closed[self.columns] & ((atoms < torch.inf).sum(1) == 2)
+        binary &= (atoms[:, 0] == 0) & (atoms.where(atoms < torch.inf, 0).amax(1) == 1)
+        drawn = free[:, self.columns] & binary
+        odds = means[:, self.columns].clamp(0, 1 - 1e-9) * drawn
+        rest = odds * (1 - (1 - odds).prod(1, keepdim=True) / (1 - odds)) + 1e-9 * odds
+        rest = rest * odds.sum(1, keepdim=True) / (rest.sum(1, keepdim=True) + TINY)
+        return aim.index_copy(1, self.columns, rest.clamp_max(1).where(drawn, aim[:, self.columns]))
+
     def witnesses(self, x: Tensor) -> int:
         """The fewest rows of x that have all the terms of an identity."""
         lacking = x[:, self.columns].isnan().double() @ self.weights.abs().T

@@ -35,6 +35,12 @@ class Neighbors(Estimator):
     def fit(cls, training: Training, stage: Stage) -> Self:
         return fitting.fit(cls, training, stage)
 
+    def grown(self, training: Training, stage: Stage) -> Self | None:
+        return fitting.grown(self, training, stage)
+
+    def price(self, training: Training, stage: Stage) -> float | None:
+        return fitting.price(training, stage)
+
     def refit(self, training: Training, stage: Stage) -> Self:
         return fitting.refit(self, training, stage)
 

@@ -8,15 +8,16 @@ from torch import Tensor
 
 from ..._core.batch import Batch
 from ..._core.columnwise import any_in_row, positions
+from ..._core.constants import MOST_LEARNT
 from ..._core.donors import Reference
 from ..._core.estimator import Chunk, Estimator
 from ..._core.runner import Runner
 from ..._core.stage import Stage
 from ..._core.training import Training
-from ..._core.validation import Validation, first_guesses
+from ..._core.validation import first_guesses
 from ..column_mean import ColumnMean
 from ..columns.estimator import ColumnNeighbors
-from ..gaussian import Gaussian
+from ..mixture.estimator import Mixture
 from .local_ridge import LocalRidge
 from .neighborhood import LocalFit
 from .published import LeastSquares, NeighborMean, Tikhonov
@@ -29,14 +30,25 @@ Kind = TypeVar("Kind", bound="Neighbors")
 LOCAL_FITS: dict[str, type[LocalFit]] = {
     "auto": LocalRidge, "rlls": Tikhonov, "lls": LeastSquares, "knn": NeighborMean,
 }  # fmt: skip
-# The first of these that applies makes the donors' first guesses.
-GUESSERS: list[type[Estimator]] = [ColumnNeighbors, Gaussian, ColumnMean]
+# The first of these that applies guesses the donors' gaps for the paper's methods.
+GUESSERS: list[type[Estimator]] = [ColumnNeighbors, Mixture, ColumnMean]
 
 VERY_WIDE, FEW_NEIGHBORS = 4096, 8  # past this many features, more neighbouring rows only cost time
-ROUGH_NEIGHBORS = 24  # for the donors' first refresh, which gains next to nothing from more
-ROUGH_ROWS = 1024  # for the relevance that it goes by
-SMALL = 2**13  # rows; a larger table gains too little from a second refresh to pay for it
+FIRST_DONORS, GROWTH = 2**14, 4  # under keep_rows="auto"; growing stops at `MOST_LEARNT`
+# What they must earn: more in a long table, since they make each fill about ten times as costly.
+LEAST_PRICE, MOST_PRICE = 0.005, 0.04
+SMALL = 2**13  # rows; a larger table gains too little from a refresh of the guesses to pay for it
+FINE, BESIDE_FINE = 100, 24  # components of a mixture, and the neighbours beside it
+RELEVANCE_ROWS = 48  # for each feature
 LEAST_RELEVANCE = 0.05
+
+
+def price(training: Training, stage: Stage) -> float | None:
+    if training.options.needs_every_row:
+        return None
+    if stage.reference:  # more donors add far less to the cost than the first did
+        return 2 * LEAST_PRICE
+    return min(max(LEAST_PRICE, MOST_PRICE * len(training.x) / FIRST_DONORS), MOST_PRICE)
 
 
 def fit(kind: Callable[[Reference, LocalFit], Kind], training: Training, stage: Stage) -> Kind:
@@ -44,9 +56,11 @@ def fit(kind: Callable[[Reference, LocalFit], Kind], training: Training, stage: 
 
     Until `refit`, its `rows` are places in the training table, and its `values` are unused.
     """
-    local, z = LOCAL_FITS[training.options.method].fit(training), training.z
-    published, rows = not isinstance(local, LocalRidge), torch.arange(len(z), device=z.device)
-    usual = FEW_NEIGHBORS if z.shape[1] > VERY_WIDE and not published else local.n_neighbors
+    local = LOCAL_FITS[training.options.method].fit(training)
+    published = not isinstance(local, LocalRidge)
+    z = training.z if published else training.known_rows(slice(1))[0]  # `_among` picks the donors
+    rows = torch.arange(len(z), device=z.device)
+    usual = local.n_neighbors if published else _count(local, training, stage)
     reference = Reference(
         training.x, z, training.known, rows, stage.marginals.variance, None,
         n_neighbors=training.options.n_neighbors or usual, edge=not published,
@@ -54,35 +68,59 @@ def fit(kind: Callable[[Reference, LocalFit], Kind], training: Training, stage: 
     )  # fmt: skip
     if published:
         return kind(_with_complete_rows(reference, training, stage), local)
+    count = len(training.x) if training.options.needs_every_row else FIRST_DONORS
+    estimator = _among(count, kind(reference, local), training, stage)
+    # In a wide table, relevance would be noise.
+    return _with_relevance(estimator, training, stage) if training.is_narrow else estimator
 
-    donors = first_guesses(_runner(stage, training), training.holdout.hide(training.x), z)
-    estimator = kind(reference.replace(donors=donors, known=training.shown), local)
-    if not training.is_narrow:  # the first guesses are as good, and relevance would be noise
-        return estimator
-    batch = Batch(training.sample.shown)
-    batch = batch._replace(plan=_runner(stage, training).plan(batch.x))
-    if not training.known.all():
-        estimator = _refresh_roughly(estimator, batch, training, stage)
-        if len(z) > SMALL:
-            return estimator
-    return _with_relevance(estimator, batch, training, stage)
+
+def grown(estimator: Kind, training: Training, stage: Stage) -> Kind | None:
+    count = len(estimator.reference.donors)
+    if training.options.needs_every_row or count >= min(len(training.x), MOST_LEARNT):
+        return None
+    return _among(GROWTH * count, estimator, training, stage)
 
 
 def refit(estimator: Kind, training: Training, stage: Stage) -> Kind:
     """With the hidden cells restored. In a small table they were a good part of the evidence."""
     reference = estimator.reference
     rows = reference.rows if len(reference.rows) < len(training.x) else slice(None)
-    z, known = training.z[rows], None if training.known[rows].all() else training.known[rows]
+    z, observed = training.known_rows(rows)
+    known = None if observed.all() else observed
     estimator = estimator.with_reference(
         values=training.x[rows].to(torch.float64, memory_format=torch.contiguous_format, copy=True),
         donors=z if known is None else z.where(known, reference.donors),
         known=known,
         rows=training.numbers[rows],
     )
-    if known is None or reference.relevance is None or len(z) > SMALL:
+    if known is None or reference.relevance is None or not len(training.x) <= len(z) <= SMALL:
         return estimator
     runner = _runner(stage.swapping(estimator), training)
-    return estimator.with_reference(donors=_refreshed(estimator, training.batch, known, runner))
+    donors = estimator.reference.donors.clone()
+    for own, (guess,) in runner.over(lambda c: (runner.stage.predict(c).z,), training.batch, False):
+        donors[own] = donors[own].where(known[own], guess)
+    return estimator.with_reference(donors=donors)
+
+
+def _count(local: LocalFit, training: Training, stage: Stage) -> int:
+    """The default method's neighbours. Beside a fine mixture, only the nearest add anything."""
+    if len(training.encoding.source) > VERY_WIDE:
+        return FEW_NEIGHBORS
+    sizes = [len(each.components) for each in stage.estimators if isinstance(each, Mixture)]
+    is_fine = sum(sizes) >= FINE and not training.options.needs_every_row
+    return BESIDE_FINE if is_fine else local.n_neighbors
+
+
+def _among(count: int, estimator: Kind, training: Training, stage: Stage) -> Kind:
+    """With this many donors, or all if few would be left. The other estimators guess their gaps."""
+    rows = training.first_rows(count if 3 * count < 2 * len(training.x) else len(training.x))
+    x = training.holdout.hide(training.x)[rows]
+    places = torch.arange(len(training.x), device=x.device)
+    return estimator.with_reference(
+        donors=first_guesses(_runner(stage, training), x, training.known_rows(rows)[0]),
+        known=training.shown[rows],
+        rows=places[rows],
+    )
 
 
 def complete_rows(training: Training) -> Tensor:
@@ -110,46 +148,19 @@ def _with_complete_rows(reference: Reference, training: Training, stage: Stage) 
     )
 
 
-def _refresh_roughly(estimator: Kind, batch: Batch, training: Training, stage: Stage) -> Kind:
-    """Better guesses for the donors: the fills of the whole stage, with few neighbours.
-
-    The sample's rows go first, since their hidden cells teach the blend that the others need.
-    """
-    usual, holdout = estimator.reference.n_neighbors, training.encoded(training.sample)
-    rough = estimator.with_reference(n_neighbors=min(usual, ROUGH_NEIGHBORS))
-    few = batch if len(batch.x) <= ROUGH_ROWS else Batch(batch.x[:ROUGH_ROWS])
-    rough = _with_relevance(rough, few, training, stage)
-    stage = stage.adding(rough)
-    found = Validation.of(_runner(stage, training), batch, holdout, ~training.shown[holdout.rows])
-    blend = found.blend(stage)
-    others = Batch(training.holdout.hide(training.x).index_fill_(0, holdout.rows, 0.0))
-    donors = _refreshed(
-        rough, others, training.shown, _runner(stage.replace(blend=blend), training)
-    )
-    guessed = blend.mean(found.found).gather(0, found.slots)
-    donors[holdout.rows] = holdout.truth.where(found.slots == 0, guessed)
-    return rough.with_reference(donors=donors, n_neighbors=usual)
-
-
-def _refreshed(estimator: "Neighbors", batch: Batch, known: Tensor, runner: Runner) -> Tensor:
-    """The donors, with the stage's fills at the gaps of the batch's incomplete rows."""
-    donors = estimator.reference.donors.clone()
-    for rows, (z,) in runner.over(lambda chunk: (runner.stage.predict(chunk).z,), batch, False):
-        donors[rows] = donors[rows].where(known[rows], z)
-    return donors
-
-
-def _with_relevance(estimator: Kind, batch: Batch, training: Training, stage: Stage) -> Kind:
+def _with_relevance(estimator: Kind, training: Training, stage: Stage) -> Kind:
     """Relevance is each feature's squared mean local slope on a gap, scaled to a mean of 1."""
     run, local = training.backend.kernel("slopes", LocalRidge.slopes), estimator.local
     assert isinstance(local, LocalRidge)
+
+    rows = training.sample.shown[: RELEVANCE_ROWS * len(training.encoding.source)]
 
     def work(chunk: Chunk) -> tuple[Tensor, Tensor]:
         observed = chunk.observed.double()
         return run(local, estimator.search(chunk)), (1 - observed).T @ observed
 
-    slopes = pairs = training.z.new_zeros(training.z.shape[1], training.z.shape[1])
-    for _, (summed, counted) in _runner(stage.adding(estimator), training).over(work, batch):
+    slopes = pairs = torch.zeros_like(stage.marginals.mean).diag()
+    for _, (summed, counted) in _runner(stage.adding(estimator), training).over(work, Batch(rows)):
         slopes, pairs = slopes + summed, pairs + counted
     squares = (slopes / pairs.clamp_min(1)).square() + 1e-12  # a lesser slope is rounding
     return estimator.with_reference(

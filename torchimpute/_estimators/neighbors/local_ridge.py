@@ -49,7 +49,7 @@ class LocalRidge(LocalFit):
     @classmethod
     def fit(cls, training: Training) -> Self:
         alphas, relative = penalties(training, (-4, 1.5, 10))
-        side = min(training.z.shape[1], training.options.n_neighbors or cls.n_neighbors)
+        side = min(len(training.encoding.source), training.options.n_neighbors or cls.n_neighbors)
         return cls(alphas / side if relative else alphas, relative)
 
     def predict(self, rows: Query) -> Prediction:

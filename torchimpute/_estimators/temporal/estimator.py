@@ -281,7 +281,7 @@ class AlongTime(Estimator):
 def _size(known: Tensor, line: Timeline) -> tuple[int, int]:
     """The richest of `SIZES` that the table has the readings for, and that can be afforded."""
     width, gaps = known.shape[1], float((~known).sum() + HIDDEN_SHARE * known.sum())
-    steps = int((torch.arange(len(line.first)).to(line.first) - line.first > 2).sum())
+    steps = int((torch.arange(len(line.first), device=line.first.device) - line.first > 2).sum())
     for order, largest in SIZES[:-1] if 2 * gaps < known.numel() else ():
         terms = order * -(-width // -(-width // largest))
         if gaps * terms**2 <= MOST_WORK and STEPS_PER_TERM * terms <= steps:

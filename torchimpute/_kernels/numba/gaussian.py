@@ -9,12 +9,12 @@ from .launch import array, inlined, kernel, launch
 
 
 def condition(
-    z: Tensor, observed: Tensor, mean: Tensor, precision: Tensor, n_gaps: int, spread: bool
+    z: Tensor, observed: Tensor, mean: Tensor, precision: Tensor, n_gaps: int
 ) -> tuple[Tensor, Tensor]:
     filled, mask, model = array(z).copy(), array(observed), (array(mean), array(precision))
 
     def task(rows: slice) -> ndarray:
-        summed = np.zeros(precision.shape if spread else (0, 0))
+        summed = np.zeros(precision.shape)
         _condition(filled[rows], mask[rows], *model, summed)
         return summed
 
@@ -47,7 +47,7 @@ def _condition(
             z[row, gaps[i]] = mean[gaps[i]] - pull[i]
             for j in range(i):
                 pull[j] -= lower[i, j] * pull[i]
-        for i in range(n if len(summed) else 0):  # row i of `root` is column i of L⁻¹
+        for i in range(n):  # row i of `root` is column i of L⁻¹
             root[i, i] = lower[i, i]
             for j in range(i + 1, n):
                 root[i, j] = -_dot(lower[j], root[i], i, j) * lower[j, j]

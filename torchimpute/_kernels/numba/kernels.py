@@ -6,13 +6,18 @@ from typing import Any
 import torch
 
 from ..._core.backend import Backend
+from ..._core.linalg.gaussian import Normal
+from ..._estimators.mixture.fitting import alone
 from ..._estimators.neighbors.local_ridge import LocalRidge
 from ..._estimators.neighbors.neighborhood import Query
-from . import gaussian, gradient, local, residuals, search
+from . import fill, gaussian, gradient, local, mixture, residuals, search
 
 KERNELS: dict[str, Any] = {
     "search": search.Search,
     "condition": gaussian.condition,
+    "mixture": mixture.estimate,
+    "expect": mixture.expect,
+    "fill": fill.fill,
     "slopes": local.slopes,
     "residuals": residuals.residuals,
     **dict.fromkeys(("local_ridge", "rlls", "knn"), local.predict),
@@ -26,7 +31,11 @@ def load() -> Backend:
     )
     donors = torch.eye(4, 2, dtype=torch.float64, device="cpu")
     z, observed = donors[:1], donors[:1] > 0
-    gaussian.condition(z, observed, z[0], donors, 1, True)
+    gaussian.condition(z, observed, z[0], donors, 1)
+    whole = alone(Normal(z[0], donors[:2]), 1)
+    mixture.estimate(whole, z, observed, 1, True)
+    mixture.expect(whole, z, observed, 1)
+    fill.warm_up(whole)
     found = search.Search(donors, None, 4)(z, z, ~observed, 2**20)
     reference: Any = SimpleNamespace(donors=donors, known=None, relevance=None)
     rows = Query(z, observed, z, found, 1, 2**20, reference, backend)

@@ -42,6 +42,13 @@ def lanes(typing: Any, array: Any, width: Any) -> Any:
     return kind(array, width), _view
 
 
+@intrinsic(prefer_literal=True)
+def vectors(typing: Any, array: Any, width: Any) -> Any:
+    """A view of a contiguous array whose last dimension is a whole number of `width` lanes."""
+    kind = types.Array(Lanes(array.dtype, width.literal_value), array.ndim, "C", aligned=False)
+    return kind(array, width), _view
+
+
 @intrinsic
 def numbers(typing: Any, array: Any) -> Any:
     """The inverse of `lanes`."""
@@ -55,6 +62,8 @@ def _view(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.
     size = cgutils.intp_t(context.get_abi_sizeof(context.get_data_type(new.dtype)))
     shape = [*cgutils.unpack_tuple(builder, source.shape), builder.udiv(source.itemsize, size)]
     strides = [*cgutils.unpack_tuple(builder, source.strides), size]
+    if new.ndim == old.ndim:
+        shape[-2], strides[-2] = builder.udiv(shape[-2], size.type(new.dtype.width)), size
     data = builder.bitcast(source.data, view.data.type)
     populate_array(view, data, shape[: new.ndim], strides[: new.ndim], size, source.meminfo)
     if context.enable_nrt:
@@ -113,7 +122,22 @@ def _pick(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, yes: ir.Value, no: ir
     return builder.select(builder.fcmp_ordered("<", a, b), yes, no)
 
 
-sqrt, log, _abs = (_unary(_llvm(name)) for name in ("sqrt", "log", "fabs"))
+def _reinterpreted(change: Callable[[ir.IRBuilder, ir.Value, Any], ir.Value]) -> Any:
+    """An operation on the bits of float64 lanes. It is given the type that makes constants."""
+
+    def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        bits = ir.VectorType(ir.IntType(64), value.type.count)
+        changed = change(builder, builder.bitcast(value, bits), lambda n: bits([n] * bits.count))
+        return builder.bitcast(changed, value.type)
+
+    return _unary(emit)
+
+
+# For a positive x = m · 2ᵉ with m in [1, 2): m, and 2⁵² + 1023 + e. From that sum, 2ᵉ.
+mantissa = _reinterpreted(lambda b, x, n: b.or_(b.and_(x, n(2**52 - 1)), n(1023 << 52)))
+biased_exponent = _reinterpreted(lambda b, x, n: b.or_(b.lshr(x, n(52)), n(1075 << 52)))
+biased_power = _reinterpreted(lambda b, x, n: b.shl(x, n(52)))
+sqrt, log, floor, _abs = (_unary(_llvm(name)) for name in ("sqrt", "log", "floor", "fabs"))
 copysign, add_bytes = _binary(_llvm("copysign")), _binary(_llvm("uadd.sat"))  # stops at 255
 smaller = _binary(lambda builder, a, b: _pick(builder, a, b, a, b))
 larger = _binary(lambda builder, a, b: _pick(builder, b, a, a, b))
@@ -131,6 +155,20 @@ def lowest(typing: Any, a: Any) -> Any:
         name = f"llvm.vector.reduce.fmin.v{a.width}{value.type.element.intrinsic_name}"
         function = cgutils.get_or_insert_function(builder.module, kind, name)
         return builder.call(function, [value], fastmath=["nnan"])
+
+    return _typed(emit, a, result=a.scalar)
+
+
+@intrinsic
+def total(typing: Any, a: Any) -> Any:
+    """The sum of the lanes, in any order."""
+
+    def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        scalar = value.type.element
+        name = f"llvm.vector.reduce.fadd.v{a.width}{scalar.intrinsic_name}"
+        kind = ir.FunctionType(scalar, [scalar, value.type])
+        function = cgutils.get_or_insert_function(builder.module, kind, name)
+        return builder.call(function, [scalar(-0.0), value], fastmath=["reassoc"])
 
     return _typed(emit, a, result=a.scalar)
 

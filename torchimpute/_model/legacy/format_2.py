@@ -22,7 +22,8 @@ from ..._core.rules.max_gap import MaxGap
 from ..._core.rules.rules import Rules
 from ..._core.stage import Stage
 from ..._estimators.feature_groups import widened
-from ..._estimators.gaussian import Gaussian
+from ..._estimators.mixture.estimator import Mixture
+from ..._estimators.mixture.fitting import alone
 from ..._estimators.neighbors.estimator import Neighbors
 from ..._estimators.temporal.scales import Scales
 from ..model import Model, Summary
@@ -135,7 +136,8 @@ def _reference(old: Stored, encoding: Encoding) -> Reference:
 
 def _row_wise(old: Stored) -> Any:
     if old.kind == "gaussian":
-        return Gaussian(Normal(old.mean, old.precision), old.shrinkage)
+        parts.check(normal := Normal(old.mean, old.precision))
+        return Mixture(alone(normal, 1), old.shrinkage, torch.ones_like(old.mean))
     return _same(old.regressions, "column_neighbors") if old.regressions else _same(old)
 
 
