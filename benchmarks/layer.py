@@ -1,6 +1,7 @@
 """What a draw and a gradient cost beside a fill: 256 rows against 20,000 × 16, with 20% gaps."""
 
 import argparse
+import itertools
 import statistics
 import time
 
@@ -11,10 +12,13 @@ from problems import markdown
 from torchimpute import Imputer
 
 
-def costs(backend, device="cpu", reference=20_000, repeats=40):
+def costs(backend, device="cpu", reference=20_000, repeats=40, keep_rows=True):
     """The median seconds of each job. They take turns, so that noise falls on them alike."""
     table = torch.from_numpy(with_gaps(surface(reference + 256, 16, 6))).to(device)
-    layer, batch = Imputer(draw=True, backend=backend).fit(table[256:]), table[:256]
+    layer, batch = (
+        Imputer(draw=True, backend=backend, keep_rows=keep_rows).fit(table[256:]),
+        table[:256],
+    )
     jobs = {
         "fill": lambda: layer.eval()(batch),
         "draw": lambda: layer.train()(batch),
@@ -35,11 +39,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     device, rows = parser.parse_args().device, []
-    for backend in "numba" if device == "cpu" else "triton", "torch":
-        fill, *others = costs(backend, device).values()
+    backends = "numba" if device == "cpu" else "triton", "torch"
+    for keep_rows, backend in itertools.product((False, True), backends):
+        fill, *others = costs(backend, device, keep_rows=keep_rows).values()
         cells = (f"{1000 * other:.1f} ms, {other / fill:.1f}x" for other in others)
-        rows.append([backend, f"{1000 * fill:.1f} ms", *cells])
-    print(markdown(["back end", "fill", "draw", "fill and backward"], rows))
+        rows.append([str(keep_rows), backend, f"{1000 * fill:.2f} ms", *cells])
+    print(markdown(["keep_rows", "back end", "fill", "draw", "fill and backward"], rows))
 
 
 if __name__ == "__main__":

@@ -56,11 +56,16 @@ def milliseconds(fill: Fill, x: torch.Tensor) -> float:
     return 1000 * min(times)
 
 
-def compare(truth: np.ndarray, categorical: list[int], onnx: bool) -> list[str]:
+def compare(
+    truth: np.ndarray, categorical: list[int], onnx: bool, keep_rows: bool = False
+) -> list[str]:
     """A table's shape, both errors, the largest difference in a fill, and the times."""
     held = min(BATCH, len(truth) // 3)
     gappy, scale = torch.from_numpy(with_gaps(truth)), np.nanstd(truth, 0) + 1e-12
-    imputer, x = Imputer(categorical=categorical).fit(gappy[held:]), gappy[:held]
+    imputer, x = (
+        Imputer(categorical=categorical, keep_rows=keep_rows).fit(gappy[held:]),
+        gappy[:held],
+    )
     fills: list[Fill] = [imputer, imputer.portable(keep_rows=True)]
     if onnx:
         fills.append(in_onnx_runtime(fills[1], x[:2]))
@@ -77,14 +82,14 @@ def compare(truth: np.ndarray, categorical: list[int], onnx: bool) -> list[str]:
         f"{len(truth) - held:,} × {truth.shape[1]:,}",
         *(f"{error:.4f}" for error in errors),
         f"{np.max([apart(found, full).max() for found in others]):.0e}",
-        *(" / ".join(f"{milliseconds(f, rows):,.1f}" for f in fills) for rows in (batch, row)),
+        *(" / ".join(f"{milliseconds(f, rows):,.2f}" for f in fills) for rows in (batch, row)),
     ]
 
 
 def memory(donors: int, onnx: bool) -> str:
     """What a batch adds to the process's peak. It reads /proc, and so needs Linux."""
     gappy = torch.from_numpy(with_gaps(surface(donors + BATCH, 16, 4)))
-    module = Imputer().fit(gappy[BATCH:]).portable(keep_rows=True)
+    module = Imputer(keep_rows=True).fit(gappy[BATCH:]).portable(keep_rows=True)
     size = sum(buffer.nbytes for buffer in module.buffers())
     fill = in_onnx_runtime(module, gappy[:2]) if onnx else module
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
@@ -103,6 +108,7 @@ def main() -> None:
     parser.add_argument("--mixed", type=Path, help="a folder of Parquet tables with categories")
     parser.add_argument("--only", nargs="+", help="the names of the tables to run")
     parser.add_argument("--onnx", action="store_true", help="run in ONNX Runtime too")
+    parser.add_argument("--keep-rows", action="store_true", help="use models that hold their rows")
     parser.add_argument("--memory", type=int, metavar="DONORS", help="measure memory instead")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -117,7 +123,8 @@ def main() -> None:
     print(markdown([*header, f"{BATCH} rows, ms: {ways}", "1 row, ms"], []), end="")
     for name, truth, categorical in found:
         if name in (args.only or [name]):
-            print(f"| {' | '.join([name, *compare(truth, categorical, args.onnx)])} |", flush=True)
+            cells = compare(truth, categorical, args.onnx, args.keep_rows)
+            print(f"| {' | '.join([name, *cells])} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pytest
 import scipy.sparse
 import torch
+from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
 
 import torchimpute
 from torchimpute import Imputer
@@ -24,6 +25,8 @@ QUICK = {"method": "knn", "backend": "torch"}
 FRAME = pd.DataFrame({"a": [1.0, 8] * 6 + [8], "b": [2.0, 9] * 6 + [None]})
 X, DAYS = FRAME.to_numpy(), pd.date_range("2024-03-01", periods=13)
 SEEN, TENSOR = ~np.isnan(X), torch.tensor(X)
+PADDED = torch.cat([TENSOR, torch.zeros(3, 2)])[None]
+JAGGED = torch.nested.nested_tensor([TENSOR, TENSOR[:4]], layout=torch.jagged)
 WORDS = ["low", "high"] * 6 + ["high"]
 
 
@@ -33,6 +36,10 @@ def impute(x, *reference, **options):
 
 def fit(x=X, *observed, **options):
     return Imputer(**QUICK | options).fit(x, *observed)
+
+
+def unpacked(x, lengths):
+    return impute(x, lengths=lengths)[0]
 
 
 def visits(count):
@@ -321,6 +328,31 @@ ADVICE = {
         lambda: negative(UNSIGNED),
         lambda: negative(UNSIGNED.astype({"n": float})),
         lambda: negative(UNSIGNED, bounds=(0, None)),
+    ),
+    "name its series with group": (
+        lambda: impute(FRAME, lengths=[13]),
+        lambda: impute(beside(series=[0] * 13), group="series"),
+    ),
+    "pad each batch with NaN": (
+        lambda: Imputer().fit([PADDED], lengths=[13]),
+        lambda: fit([PADDED.where(PADDED != 0, torch.nan)])(X),
+    ),
+    "pass whole numbers of steps": (
+        lambda: impute(PADDED, lengths=[13.0]),
+        lambda: impute(PADDED, lengths=[13])[0, :13],
+    ),
+    "as pad_sequence gives it with batch_first=True": (
+        lambda: impute(pad_sequence([TENSOR, TENSOR[:4]]), lengths=[13, 4]),
+        lambda: impute(pad_sequence([TENSOR, TENSOR[:4]], batch_first=True), lengths=[13, 4])[0],
+    ),
+    "count each series' steps before its padding": (
+        lambda: impute(PADDED, lengths=[99]),
+        lambda: impute(PADDED, lengths=[13])[0, :13],
+    ),
+    "pass a padded tensor and lengths=": (
+        lambda: impute(pack_sequence([TENSOR])),
+        lambda: unpacked(*pad_packed_sequence(pack_sequence([TENSOR]), batch_first=True)),
+        lambda: unpacked(JAGGED.to_padded_tensor(0.0), [13, 4]),
     ),
 }
 
