@@ -22,6 +22,7 @@ from .parts import Form, Part
 
 N_STRATA = 2 * (NO_VALUE + 1)
 CLEARLY = 1.5  # times the best squared error, from which a last resort is left out
+RUN = 3  # cells along time that tell as much as one scattered cell
 OUTLIER = 10.0  # a squared error this many times its column's mean counts half
 BARRED = 1e3  # times the best squared error: what an estimate is charged to keep it out
 
@@ -75,7 +76,13 @@ class Blend(Part):
         # right would outweigh all the others.
         shapes = counts * own / (_diagonal(own).mean(-1) + ROUNDING)[..., None, None]
         relative = counts * _relative(own)
-        total = relative + _pooled(shapes, counts, 1, prior)
+        others = prior
+        if found.strata is not None:
+            # The errors in a run of gaps are alike, so a column's own cells tell less. In a row
+            # without any evidence all the columns err together, and tell no more than one of them.
+            empty = torch.arange(N_STRATA, device=own.device).view(-1, 1, 1, 1) % 2 == 0
+            others = torch.where(empty, counts.amax(1, keepdim=True).minimum(prior), RUN * prior)
+        total = relative + _pooled(shapes, counts, 1, others)
         if found.strata is not None:
             unfounded = _unfounded(estimators, own)[:, None]
             total = total + _pooled(relative, counts, 0, prior)

@@ -11,6 +11,7 @@ from ..._core.columnwise import running_sum
 from ..._core.constants import LEAST_VARIANCE
 from ..._core.linalg import ridge
 from ..._core.linalg.cholesky import inverse_root
+from ..feature_groups import LARGEST_GROUP
 from .smoother import Grid, expected_moments
 
 PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)  # of a regressor's own variance
@@ -32,9 +33,11 @@ def improve(grid: Grid, weights: Tensor, anchor: float, passes: int) -> Tensor:
     order = len(weights) - 1
     usable = torch.stack([grid.age >= k for k in range(order + 1)]).to(weights.dtype)
     counts = usable @ grid.seen.to(weights.dtype)
-    for _ in range(passes):
+    for turn in range(passes):
+        # A few rough hours would set the many slopes of a wide group, and it shows which they are.
+        robust = turn > 0 and weights.shape[1] > LARGEST_GROUP
         # A step with many earlier ones also teaches the models that use fewer.
-        moments = running_sum(expected_moments(grid, weights, anchor).flip(0)).flip(0)
+        moments = running_sum(expected_moments(grid, weights, anchor, robust).flip(0)).flip(0)
         models = []
         for k in range(order + 1):
             if counts[k].max() > k + 2:
@@ -85,4 +88,6 @@ def _ridge(gram: Tensor, cross: Tensor, total: Tensor, counts: Tensor) -> Tensor
     error = total[:, None] - (slopes * (cross[:, None] + penalty * slopes)).sum(2)
     freedom = size - (root.square().sum(2) * penalty).sum(2)
     weights = ridge.gcv_weights(error.clamp_min(0) + LEAST_VARIANCE, freedom, counts, 0.25)
+    if width > LARGEST_GROUP:  # so many must forecast what they have in common alike
+        weights = weights.mean(0, keepdim=True)
     return (weights[..., None] * slopes).sum(1)

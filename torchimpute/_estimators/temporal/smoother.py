@@ -109,8 +109,11 @@ def smooth(grid: Grid, weights: Tensor, anchor: float) -> tuple[Tensor, Tensor]:
     return grid.values + system.cells(shift, grid), system.cells(inverse.diagonal(0, 1, 2), grid)
 
 
-def expected_moments(grid: Grid, weights: Tensor, anchor: float) -> Tensor:
-    """Σ E[v vᵀ] over the steps with each number of earlier ones; (order + 1, terms, terms)."""
+def expected_moments(grid: Grid, weights: Tensor, anchor: float, robust: bool = False) -> Tensor:
+    """Σ E[v vᵀ] over the steps with each number of earlier ones; (order + 1, terms, terms).
+
+    If `robust`, a step counts less the larger its residuals are, as under Student's distribution.
+    """
     n, width, size = weights.shape
     moments = weights.new_zeros(n, size, size)
     if not grid.seen.all():
@@ -123,6 +126,12 @@ def expected_moments(grid: Grid, weights: Tensor, anchor: float) -> Tensor:
         half = half.reshape(n, n * width, n * width)
         moments[:, : n * width, : n * width] = half + half.mT - half * _eye(n * width, half)
     terms, lags = grid.terms(n - 1), grid.age.clamp_max(n - 1)
+    if robust:
+        counts = grid.seen.sum(1)
+        size = (terms @ weights[-1].T).square().sum(1) / counts.clamp_min(1)
+        judged = (counts > 0) & (lags == n - 1)
+        weight = 1 / (1 + size / (size[judged].mean() + 1e-12))
+        terms = terms * (weight / weight[judged].mean()).where(judged, 1.0).sqrt()[:, None]
     return moments + torch.stack([(part := terms[lags == k]).T @ part for k in range(n)])
 
 
