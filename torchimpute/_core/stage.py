@@ -125,6 +125,13 @@ class Stage(parts.Part):
         swapped = (estimator if e.name == estimator.name else e for e in self.estimators)
         return self.replace(estimators=tuple(swapped))
 
+    def share_of(self, name: str) -> float:
+        """A row-wise estimator's mean share of the weight that all of those have."""
+        assert self.blend is not None
+        weights = self.blend.weights.sum((0, 2)).split([e.n_estimates for e in self.estimators])
+        sums = {e.name: float(own.sum()) for e, own in zip(self.row_wise, weights, strict=False)}
+        return sums[name] / (sum(sums.values()) or 1)
+
     def estimate(self, chunk: Chunk) -> Estimates:
         """Ask each estimator. Those with a reach have answered already, for more rows."""
         predictions = [self._ask(each, chunk) for each in self.row_wise]

@@ -22,6 +22,7 @@ TRIAL, MOST = 16, 512
 FEWEST_ROWS_EACH, BESIDE_NEIGHBORS = 30, 128  # for a component: alone, and if rows may be kept
 MOST_CELLS = 2**20  # in all the precisions
 PRICE = 0.005
+CHANCE = 12  # over the rows: what two more estimates gain only because the blend is fitted to them
 MOST_FLOOR = 1e-4  # of a feature's variance; the pooled covariance regularizes a local one
 
 
@@ -64,7 +65,7 @@ class Mixture(Estimator):
         return self.replace(components=grown) if len(grown) > len(self.components) else None
 
     def price(self, training: Training, stage: Stage) -> float | None:
-        return None if len(self.components) == 1 else PRICE
+        return None if len(self.components) == 1 else PRICE + CHANCE / len(training.x)
 
     def refit(self, training: Training, stage: Stage) -> Self:
         own = self.components

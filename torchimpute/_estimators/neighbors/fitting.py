@@ -38,6 +38,7 @@ FIRST_DONORS, GROWTH = 2**14, 4  # under keep_rows="auto"; growing stops at `MOS
 # What they must earn: more in a long table, since they make each fill about ten times as costly.
 LEAST_PRICE, MOST_PRICE = 0.005, 0.04
 SMALL = 2**13  # rows; a larger table gains too little from a refresh of the guesses to pay for it
+WORTH_REFRESHING = 0.4  # of the blend: for each such share that they have, they refresh once
 FINE, BESIDE_FINE = 100, 24  # components of a mixture, and the neighbours beside it
 RELEVANCE_ROWS = 48  # for each feature
 LEAST_RELEVANCE = 0.05
@@ -95,6 +96,13 @@ def refit(estimator: Kind, training: Training, stage: Stage) -> Kind:
     )
     if known is None or reference.relevance is None or not len(training.x) <= len(z) <= SMALL:
         return estimator
+    for _ in range(int(stage.share_of(estimator.name) / WORTH_REFRESHING)):
+        estimator = _refreshed(estimator, known, training, stage)
+    return estimator
+
+
+def _refreshed(estimator: Kind, known: Tensor, training: Training, stage: Stage) -> Kind:
+    """With the whole stage's fills as the donors' guesses."""
     runner = _runner(stage.swapping(estimator), training)
     donors = estimator.reference.donors.clone()
     for own, (guess,) in runner.over(lambda c: (runner.stage.predict(c).z,), training.batch, False):
