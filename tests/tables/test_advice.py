@@ -331,7 +331,7 @@ ADVICE = {
     ),
     "name its series with group": (
         lambda: impute(FRAME, lengths=[13]),
-        lambda: impute(beside(series=[0] * 13), group="series"),
+        lambda: impute(beside(series=WORDS), group="series"),
     ),
     "pad each batch with NaN": (
         lambda: Imputer().fit([PADDED], lengths=[13]),
