@@ -46,7 +46,7 @@ CASES = {
     "causal": ("along_time", {"time": 5, "group": 6, "causal": True}, ROWS, None),
     "nearby": ("nearby", {"time": 5, "group": 6}, ROWS, None),
     "nearby_causal": ("nearby", {"time": 5, "group": 6, "causal": True}, ROWS, None),
-    "across_units": ("across_units", {"time": 5, "group": 6}, STATIONS, "condition"),
+    "across_units": ("across_units", {"time": 5, "group": 6}, STATIONS, "mixture"),
     "unit_levels": ("unit_levels", {"group": 6}, ROWS, None),
     "censored": ("censored", {"censored": "below"}, ROWS, None),
     "censored_wide": ("censored", {"censored": "below"}, walks(8, 260, 0.1).double(), None),

@@ -59,7 +59,7 @@ class Networks(Part):
         found = _halves(sketches, torch.arange(len(sketches), device=x.device))
         related = [own for own in found if _move_together(sketches[own], sizes[own])]
         for number, own in enumerate(related):
-            model.network[own], model.place[own] = number, torch.arange(len(own)).to(own)
+            model.network[own], model.place[own] = number, torch.arange(len(own), device=own.device)
         return model if related else None
 
     def rounded(self, stamp: Tensor) -> Tensor:

@@ -175,12 +175,14 @@ class Stage(parts.Part):
     def recall(self, chunk: Chunk) -> tuple[list[Prediction], Tensor]:
         """The predictions of the estimators with a reach, and each gap's least remoteness.
 
-        Where one has no value of the unit to go on and a later one has, it defers to that one.
+        Where one has no value of the unit to go on and a later one has, it defers to that one,
+        and above all to one that reads other units.
         """
         found = [prepared(chunk, each) for each in self.contextual]
         beside = torch.zeros_like(chunk.observed, dtype=torch.uint8)
         classes = [beside if each.remoteness is None else each.remoteness for each in found]
-        for i, j in itertools.combinations(range(len(found)), 2):
+        pairs = list(itertools.combinations(range(len(found)), 2))
+        for i, j in pairs + [(i, j) for j, i in pairs if self.contextual[j].nests]:
             defers = (classes[i] == NO_VALUE) & (classes[j] < NO_VALUE)
             (estimates, variance, *_), later = found[i], found[j]
             if variance is not None and later.variance is not None:

@@ -23,7 +23,7 @@ from .fitted import Fitted, learn
 from .model import Model
 from .predict import Explained
 
-ENOUGH = 100  # readings of a column; a model of fewer does worse than the last of them
+ENOUGH = 200  # readings of a column; a model of fewer may do worse than the last of them
 
 
 class Replay(Fitted):
@@ -63,14 +63,14 @@ class Replay(Fitted):
                 generator.set_state(state)
             return [fitted.draw(rows, n, generator, start).transpose(0, 1)]
 
-        state = torch.empty(0) if generator is None else generator.get_state()
+        state = batch.x if generator is None else generator.get_state()
         return self._by_age(batch, work, cut=False)[0].transpose(0, 1)
 
     def _by_age(
         self, batch: Batch, work: Callable[[Fitted, Batch], Sequence[Tensor]], cut: bool = True
     ) -> list[Tensor]:
         """Each row's results from its own model. The first are values, (rows, ..., columns)."""
-        every, out = torch.arange(len(batch.x)), list[Tensor]()
+        every, out = torch.arange(len(batch.x), device="cpu"), list[Tensor]()
         for fitted, scarce, own, needed in self._ages(batch):
             rows = every[needed] if cut else every
             part, places = batch.take(rows), every[own].to(batch.x.device)
@@ -90,7 +90,7 @@ class Replay(Fitted):
         for number in age.unique().tolist():
             own = age == number
             if number < 0:
-                yield self._whole, torch.zeros(self.width, dtype=torch.bool), own, own
+                yield self._whole, own.new_zeros(self.width), own, own
             else:
                 yield *self._until(float(self._starts[number])), own, (age <= number) & (age >= 0)
 

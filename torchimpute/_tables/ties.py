@@ -30,7 +30,7 @@ def with_spacing(x: Tensor, keys: Keys) -> Clock:
         first, last = ends(fresh)
         if (count := int((last - first + 1).median())) < 4:
             break
-        place, own = torch.arange(len(order)), y[order]
+        place, own = torch.arange(len(order), device="cpu"), y[order]
         across = first + (place - first + count // 3) % (last - first + 1)
         change, far = (own - own.roll(1, 0)).abs(), (own - own[across]).abs().nanmean(0)
         near, turn = change[~fresh].nanmean(0) / far, change[fresh & ~opens].nanmean(0) / far

@@ -89,7 +89,7 @@ class Heaps(Part):
         weights = prior = torch.full_like(terms[:, :1].mT, 1.5 / terms.shape[2]).sum(
             2, keepdim=True
         )
-        eye = PENALTY * torch.eye(terms.shape[2]).to(terms)
+        eye = PENALTY * torch.eye(terms.shape[2], dtype=terms.dtype, device=terms.device)
         for _ in range(NEWTON_STEPS):
             chance = (terms @ weights).sigmoid()
             slope = terms.mT @ ((target - chance) * hidden) - eye @ (weights - prior)
@@ -129,8 +129,8 @@ class Heaps(Part):
         nearest = 2 * around.line(on) - around.found.double()
         terms = [torch.ones_like(on), nearest, nearest * (4 * around.distance).rsqrt() * 4]
         for width in 4, 32:
-            count = sum(own.readings for own in around.windows(width))
-            terms.append(_log_odds(sum(around.sums(on, width)), count))
+            count = torch.stack([own.readings for own in around.windows(width)]).sum(0)
+            terms.append(_log_odds(torch.stack(around.sums(on, width)).sum(0), count))
         terms.append(_log_odds(*nearby_cycles(on, around.seen, line, self.lags)))
         terms += [own.mean[:, own.slot(line.stamp)].logit(0.005) for own in self.profiles]
         off = ((estimates.detach()[:, self.columns] - self.values) / self.height).nan_to_num()
@@ -138,5 +138,5 @@ class Heaps(Part):
         return torch.cat([torch.stack(terms, 2)[:, line.point], by_estimates[..., None]], 2)
 
 
-def _log_odds(on: Tensor | int, count: Tensor | int) -> Tensor:
-    return torch.as_tensor((on + 0.1) / (count - on + 0.1)).log()
+def _log_odds(on: Tensor, count: Tensor) -> Tensor:
+    return ((on + 0.1) / (count - on + 0.1)).log()

@@ -69,7 +69,7 @@ class Cycle(Part):
     def _with_year(self, y: Tensor, seen: Tensor, line: Timeline) -> "Cycle":
         """The year is too slow to show in single steps. Its waves are fitted to the levels, in
         even and in odd years, and kept as far as the two agree."""
-        frequencies = torch.arange(1, YEARLY_HARMONICS + 1).to(y) / YEAR
+        frequencies = torch.arange(1, YEARLY_HARMONICS + 1, dtype=y.dtype, device=y.device) / YEAR
         seen, unit = (seen & ~line.stamp.isnan()[:, None]).double(), line.opens.cumsum(0) - 1
         total, count = (totals_by(unit, own, int(unit[-1]) + 1) for own in (y * seen, seen))
         y = y - (total / count.clamp_min(1))[unit]

@@ -39,7 +39,7 @@ def _solve(gram: Tensor, counts: Tensor) -> Tensor:
     design, cross = gram[..., :-1, :-1], gram[..., :-1, -1:]
     usual = design.sum((0, 1)) / counts.sum().clamp_min(1)
     weights = torch.zeros_like(cross)
-    for pooled, prior in ((0, 1), len(usual)), (0, PRIOR), (1, PRIOR / 2), (None, 4 * PRIOR):
+    for pooled, prior in ((0, 1), PRIOR / 2), (0, PRIOR), (1, PRIOR), (None, 4 * PRIOR):
         own, right, count = (
             t if pooled is None else t.sum(pooled, keepdim=True)
             for t in (design, cross - design @ weights, counts)
