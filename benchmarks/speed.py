@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from generators import surface, with_gaps
+from sklearn.datasets import load_breast_cancer
 from sklearn.impute import KNNImputer
 
 from torchimpute import Imputer, impute
@@ -68,6 +69,31 @@ def table(args):
     )
 
 
+def small(args):
+    x = load_breast_cancer().data
+    x = with_gaps(((x - x.mean(0)) / x.std(0)).astype(np.float32))
+    compare(
+        "default method, 569 x 30 as its own reference",
+        best_time(lambda: impute(x, backend=args.backend), max(1, 10 // args.shrink)),
+        best_time(lambda: KNNImputer().fit_transform(x), max(1, 10 // args.shrink)),
+    )
+
+
+def choice(args):
+    """What each setting of `keep_rows` costs and gains, on a linear table and on a curved one."""
+    rng, rows = np.random.default_rng(0), 100_000 // args.shrink
+    linear = rng.normal(size=(rows, 24)) @ rng.normal(size=(24, 48)) / 5
+    linear = (linear + 0.7 * rng.normal(size=linear.shape)).astype(np.float32)
+    for name, truth in ("linear", linear), ("curved", surface(rows, 32, 12)):
+        x = with_gaps(truth)
+        for keep in "auto", False, True:
+            start, filled = time.perf_counter(), impute(x, keep_rows=keep, backend=args.backend)
+            seconds, errors = time.perf_counter() - start, (filled - truth) / truth.std(0)
+            rmse = np.sqrt(np.mean(errors[np.isnan(x)] ** 2))
+            size = f"{rows:,} x {x.shape[1]}"
+            print(f"{name} {size}, keep_rows={keep!r}: {seconds:.3g} s, RMSE {rmse:.3f}")
+
+
 def search(args):
     import faiss
 
@@ -96,14 +122,17 @@ def rate(args):
 
 def latency(args):
     x = with_gaps(real(args, "letter", 20_000 // args.shrink, 16))
-    ours, peer = Imputer(backend=args.backend).fit(x), KNNImputer().fit(x)
+    ours = [Imputer(keep_rows=keep, backend=args.backend).fit(x) for keep in ("auto", False)]
+    peer = KNNImputer().fit(x)
     x = x[np.isnan(x).any(1)]
     for size, runs in (1, 200), (256, 20):
         medians = []
-        for fill in ours, peer.transform:
+        for fill in *ours, peer.transform:
             batches = (x.take(range(i * size, (i + 1) * size), 0, mode="wrap") for i in range(runs))
             medians.append(np.median(list(times(lambda: fill(next(batches)), runs))))  # noqa: B023
-        compare(f"fitted on {20_000 // args.shrink:,} x 16, median for a batch of {size}", *medians)
+        what = f"fitted on {20_000 // args.shrink:,} x 16, median for a batch of {size}"
+        compare(what, medians[0], medians[2])
+        compare(f"{what}, without rows", *medians[1:])
 
 
 def growth(args):
@@ -139,7 +168,9 @@ def start(args):
 
 
 # `growth` goes first, because a child's peak memory counts its parent's.
-JOBS = {job.__name__: job for job in (growth, paper, table, search, rate, latency, start)}
+JOBS = {
+    job.__name__: job for job in (growth, paper, table, small, choice, search, rate, latency, start)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(

@@ -3,8 +3,8 @@
     python benchmarks/streaming.py                  # 500,000 and 5,000,000 rows
     python benchmarks/streaming.py --format csv --rows 20000 --max-reference 2000
 
-Other flags go to `torchimpute fill`. The table is synthetic: ten float64 columns that depend on
-three hidden factors, with 10% of the cells missing, in Parquet row groups of a million rows or
+Other flags go to `torchimpute fill`. The table is synthetic: float64 columns that depend on a third
+as many hidden factors, with 10% of the cells missing, in Parquet row groups of a million rows or
 as CSV with four decimals. Each run is a fresh process, and its time includes starting and fitting.
 """
 
@@ -23,14 +23,13 @@ import pyarrow.csv
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
-COLUMNS = 10
 GROUP = 1_000_000
 
 
-def write(path: Path, rows: int) -> None:
+def write(path: Path, rows: int, width: int) -> None:
     from generators import surface, with_gaps  # it brings torch, which the parent must not hold
 
-    x = with_gaps(surface(rows, COLUMNS, 3).astype(float), 0.1)
+    x = with_gaps(surface(rows, width, width // 3).astype(float), 0.1)
     x = x.round(4) if path.suffix == ".csv" else x
     columns = {f"x{j}": pa.array(column, from_pandas=True) for j, column in enumerate(x.T)}
     if path.suffix == ".csv":
@@ -63,6 +62,7 @@ def fill(source: Path, target: Path, flags: list[str]) -> tuple[float, float, fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=500_000, help="of the shorter file")
+    parser.add_argument("--width", type=int, default=10, help="the number of columns")
     parser.add_argument("--format", choices=["parquet", "csv"], default="parquet")
     given, flags = parser.parse_known_args()
     results = {}
@@ -71,7 +71,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, worker:
         source, target = (Path(folder, f"{name}.{given.format}") for name in ("in", "out"))
         for rows in (given.rows, 10 * given.rows):
-            worker.submit(write, source, rows).result()
+            worker.submit(write, source, rows, given.width).result()
             if not results:
                 fill(source, target, flags)  # so that the kernels are compiled and cached
             results[rows] = fill(source, target, flags)

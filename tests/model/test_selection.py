@@ -7,6 +7,7 @@ from generators import surface, with_gaps
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from torchimpute import Imputer, impute
+from torchimpute._core.seeded import sort_keys
 from torchimpute._estimators.neighbors import fitting
 from torchimpute._model import fitted, thinning
 from torchimpute._runtime import threads
@@ -106,6 +107,11 @@ def test_a_layer_without_rows_reads_no_value_and_has_fixed_shapes(device, option
         filled = layer(x)
         assert (filled.shape, filled.device) == (x.shape, x.device)
         assert layer.encode(x.detach())[2].shape == x.shape
+
+
+def test_keys_are_sorted_stably():
+    keys = torch.randint(-300, 300, (1000,))
+    torch.testing.assert_close(sort_keys(keys), tuple(keys.sort(stable=True)))
 
 
 def test_the_kernels_borrow_torchs_threads_and_give_them_back():

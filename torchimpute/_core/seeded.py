@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,18 @@ def some_rows(count: int, most: int | None, device: torch.device) -> Tensor:
     if most is None or count <= most:
         return torch.arange(count, device=device)
     return uniform(count, device=device).topk(most).indices.sort().values
+
+
+def sort_keys(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """`keys.sort(stable=True)` for hashes. NumPy is many times faster, but not stable."""
+    if not keys.is_cpu:
+        return tuple(keys.sort(stable=True))  # type: ignore[return-value]
+    order = keys.numpy().argsort()
+    ordered = keys.numpy()[order]
+    same = np.r_[False, ordered[1:] == ordered[:-1], False]
+    tied = np.flatnonzero(same[1:] | same[:-1])
+    order[tied] = order[tied][np.lexsort([order[tied], ordered[tied]])]
+    return torch.from_numpy(ordered), torch.from_numpy(order)
 
 
 def mix(key: Tensor, *counters: Tensor | int) -> Tensor:

@@ -20,7 +20,7 @@ from .holdout.holdout import MOST_ROWS, Holdout, sample_size
 from .holdout.ranks import Ranks
 from .linalg.gaussian import Moments
 from .networks import Networks
-from .seeded import mix
+from .seeded import mix, sort_keys
 
 if TYPE_CHECKING:
     from .stage import Stage
@@ -112,7 +112,7 @@ class Training:
         else:
             keys = (self.ranks() if self.ranks else Ranks.of(self.x)).keys()
             keys = mix(keys, occurrences(keys))
-        order, sampled = keys.argsort(), torch.zeros_like(keys, dtype=torch.bool)
+        order, sampled = sort_keys(keys)[1], torch.zeros_like(keys, dtype=torch.bool)
         sampled = sampled.index_fill_(0, self.sample.rows, True)[order]
         return torch.cat([order[sampled], order[~sampled]])
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..linalg import ridge
-from ..seeded import mix, to_uniform, uniforms
+from ..seeded import mix, sort_keys, to_uniform, uniforms
 from .duplicates import Family, families, occurrences
 from .holdout import Holdout
 from .ranks import Ranks
@@ -61,7 +61,7 @@ def alike(
 
 def _sample(keys: Tensor, most: int) -> Tensor:
     """The rows with the least keys."""
-    repeats, order = occurrences(keys), keys.argsort(stable=True)
+    repeats, order = occurrences(keys), sort_keys(keys)[1]
     if len(keys) > most:
         distinct = keys[order][repeats[order] == 0]
         last = max(keys[order[most - 1]], distinct[: min(most, FEWEST_KEYS)][-1])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..seeded import mix
+from ..seeded import mix, sort_keys
 from .ranks import Ranks
 
 UNLIKELY = 4.0  # rows that agree are copies if chance gives a row e⁻⁴ such duplicates
@@ -37,7 +37,7 @@ def families(ranks: Ranks) -> list[Family]:
 
 def occurrences(keys: Tensor) -> Tensor:
     """How many earlier rows have the same key."""
-    ordered, order = keys.sort(stable=True)
+    ordered, order = sort_keys(keys)
     places = torch.arange(len(keys), device=keys.device)
     first = (places * (ordered != ordered.roll(1))).cummax(0).values
     return torch.empty_like(keys).scatter_(0, order, places - first)
@@ -63,7 +63,7 @@ def _joined_columns(ranks: Ranks, keys: Tensor) -> Tensor:
     It is a join if they share their other gaps too. Columns that merely determine one another
     lose their cells independently.
     """
-    shuffled = keys.argsort()
+    shuffled = sort_keys(keys)[1]
     for window in _windows(ranks, shuffled[:MOST_PAIRS]) if ranks.gaps.any() else ():
         if not (pairs := _pairs(ranks, window, shuffled)):
             continue
@@ -78,7 +78,7 @@ def _joined_columns(ranks: Ranks, keys: Tensor) -> Tensor:
 def _pairs(ranks: Ranks, columns: Tensor, shuffled: Tensor) -> tuple[Ranks, Ranks] | None:
     """Some pairs of rows that agree on these columns beyond chance, unless there are too few."""
     own, count = ranks.of_cells(slice(None), columns), len(shuffled)
-    ordered, order = own.keys()[shuffled].sort(stable=True)
+    ordered, order = sort_keys(own.keys()[shuffled])
     rows = shuffled[order]
     (tied,) = (ordered[1:] == ordered[:-1]).nonzero(as_tuple=True)
     tied = tied[_is_unlikely(own.ties[rows[tied]], count)]

@@ -161,7 +161,8 @@ def _with_relevance(estimator: Kind, training: Training, stage: Stage) -> Kind:
     run, local = training.backend.kernel("slopes", LocalRidge.slopes), estimator.local
     assert isinstance(local, LocalRidge)
 
-    rows = training.sample.shown[: RELEVANCE_ROWS * len(training.encoding.source)]
+    count = RELEVANCE_ROWS * len(training.encoding.source)
+    rows = training.sample.shown[: count if len(training.x) <= FIRST_DONORS else min(count, 1024)]
 
     def work(chunk: Chunk) -> tuple[Tensor, Tensor]:
         observed = chunk.observed.double()
