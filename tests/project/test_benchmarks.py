@@ -64,8 +64,8 @@ def test_accuracy_on_a_folder(script, tmp_path, monkeypatch, capsys):
 def test_speed_runs_every_job():
     command = [sys.executable, FOLDER / "speed.py", "--small"]
     lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
-    assert len(lines) == 11
-    assert sum("against KNNImputer's" in line for line in lines) == 4
+    assert len(lines) == 20
+    assert sum("against KNNImputer's" in line for line in lines) == 7
 
 
 def test_streaming_runs():
