@@ -39,6 +39,13 @@ def test_no_single_cell_moves_the_fills(metals, value):
     assert filled[WHOLE_ROWS[0], 0] == value
 
 
+@pytest.mark.parametrize("row", WHOLE_ROWS[5::30])
+def test_wherever_it_lies(metals, row):
+    x = READINGS.copy()
+    x[row, 0] = 0
+    assert abs(impute(x, censored="below") / metals(READINGS) - 1)[LOST].max() < 0.2
+
+
 @pytest.mark.parametrize("value", [0, -0.01, 1e9])
 def test_nor_does_it_above_a_limit(value):
     x = 1 / READINGS

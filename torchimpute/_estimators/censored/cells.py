@@ -39,7 +39,11 @@ class Cells(NamedTuple):
             observed = observed & ((side * z >= last) | (observed.sum(0) < FEWEST_VALUES))
         x = batch.x if training.given is None else training.given
         own = Batch(x[rows], None, None if batch.limits is None else batch.limits[rows])
-        return Cells(z * observed, observed, side, limit, cell_limits(own, encoding, side))
+        # A few such readings may as well be slips, so they teach the model nothing.
+        aside = ~own.x.isnan()[:, encoding.source] & ~observed
+        slips = aside & (aside.sum(0) <= 1 + STRAY_SHARE * observed.sum(0))
+        limits = (side * NO_LIMIT).where(slips, cell_limits(own, encoding, side))
+        return Cells(z * observed, observed, side, limit, limits)
 
 
 def cell_limits(batch: Batch, encoding: Encoding, side: Tensor) -> Tensor:

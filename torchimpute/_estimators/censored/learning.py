@@ -21,6 +21,7 @@ MOST_FACTORS = 20
 STEPS = 8  # of the factor model, and of the last model once the hidden cells are restored
 COOLING = 0.6  # α falls by this factor at each step
 MOST_STEPS = 40
+MOST_PRIOR_ROWS = 10  # for each feature; the factors never count for more rows than these
 MOST_LEVERAGE = 0.6
 PRIOR_ROWS = 3  # the weight of the typical feature's noise beside one feature's own
 
@@ -109,7 +110,9 @@ class _State:
             if step:
                 self.shrinkage = COOLING**step
                 self.full_step(em)
-            yield copy.copy(self), float((self.filled - self.z)[self.hidden].abs().mean())
+            # A few hidden cells must not choose more shrinkage than so many rows can need.
+            if self.shrinkage * len(self.z) <= MOST_PRIOR_ROWS * self.z.shape[1]:
+                yield copy.copy(self), float((self.filled - self.z)[self.hidden].abs().mean())
 
     def _absorb(self, cavity: Moments) -> Moments:
         """Update the detection and the sites. Returns the moments of every cell."""
