@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import statistics
 import time
 
 import torch
@@ -13,7 +12,7 @@ from torchimpute import Imputer
 
 
 def costs(backend, device="cpu", reference=20_000, repeats=40, keep_rows=True):
-    """The median seconds of each job. They take turns, so that noise falls on them alike."""
+    """The least seconds of each job. They take turns, so that noise falls on them alike."""
     table = torch.from_numpy(with_gaps(surface(reference + 256, 16, 6))).to(device)
     layer, batch = (
         Imputer(draw=True, backend=backend, keep_rows=keep_rows).fit(table[256:]),
@@ -32,7 +31,7 @@ def costs(backend, device="cpu", reference=20_000, repeats=40, keep_rows=True):
             if table.is_cuda:
                 torch.cuda.synchronize()
             times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(spent) for name, spent in times.items()}
+    return {name: min(spent) for name, spent in times.items()}
 
 
 def main():

@@ -66,7 +66,7 @@ def compare(
         Imputer(categorical=categorical, keep_rows=keep_rows).fit(gappy[held:]),
         gappy[:held],
     )
-    fills: list[Fill] = [imputer, imputer.portable(keep_rows=True)]
+    fills: list[Fill] = [imputer.eval(), imputer.portable(keep_rows=True)]
     if onnx:
         fills.append(in_onnx_runtime(fills[1], x[:2]))
 
