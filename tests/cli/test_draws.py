@@ -10,7 +10,7 @@ import pytest
 from generators import numbers, sensors, with_outages
 
 from torchimpute import Imputer
-from torchimpute._estimators.temporal import estimator as along_time
+from torchimpute._estimators.temporal import tiles
 from torchimpute.cli import source
 
 TABLE = pd.DataFrame(numbers(60), columns=list("abcd"))
@@ -50,7 +50,7 @@ def test_a_seed_repeats_the_draws_and_the_summary_gives_it(shell):
 
 @pytest.mark.parametrize("flags", [[], ["--censored=below"], ["--time"], ["--group=site"]])
 def test_draws_do_not_depend_on_the_batches(shell, monkeypatch, flags):
-    monkeypatch.setattr(along_time, "MARGIN", 8)
+    monkeypatch.setattr(tiles, "MARGIN", 8)
     table = pd.DataFrame(with_outages(sensors(300, 2, 2)).reshape(-1, 2) + 50, columns=["a", "b"])
     table.assign(site=np.arange(600) // 100).to_parquet("in.parquet")
     shell("fit", "in.parquet", "-o", "model", *flags)
