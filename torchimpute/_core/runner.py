@@ -60,7 +60,7 @@ class Runner(NamedTuple):
 
         home = batch.x.device
         for window in self.windows(batch):
-            ready = window._replace(batch=self.prepare(window.batch))
+            ready = window._replace(batch=self.prepare(window.batch, detailed))
             for rows, results in self.chunks(run, ready, row_bytes):
                 yield window.place(rows).to(home), [result.to(home) for result in results]
             del ready  # before the next is made
@@ -81,12 +81,12 @@ class Runner(NamedTuple):
                 part, kept = batch.take(rows).to(self.device), kept.to(self.device)
                 yield Window(part._replace(prepared={**part.prepared, "kept": kept}), rows, kept)
 
-    def prepare(self, window: Batch) -> Batch:
+    def prepare(self, window: Batch, detailed: bool = True) -> Batch:
         """With what the estimators that have a reach, and the rules, say of each of its rows."""
         if self.stage.reach is None:
             return window
         memory = memory_limit(self.options, self.device) // 2
-        chunk = self.encode(window, len(self.stage.encoding.source), memory)
+        chunk = self.encode(window, len(self.stage.encoding.source), memory, detailed)
         found, noise = dict(window.prepared) | self.stage.rules.prepare(window), None
         for estimator in reversed(self.stage.contextual):
             prediction = estimator.predict(chunk)

@@ -103,13 +103,16 @@ class Nearby(Estimator):
     def predict(self, chunk: Chunk) -> Prediction:
         whole = Timeline.of(chunk.keys, self.step)
         x, seen = whole.pool(chunk.z[:, self.features], chunk.observed[:, self.features])
-        out = [x.new_zeros(x.shape), x.new_zeros(x.shape), 0 * seen.byte(), x.new_ones(x.shape)]
+        out = [x.new_zeros(x.shape), 0 * seen.byte()]
+        out += [x.new_zeros(x.shape), x.new_ones(x.shape)] if chunk.detailed else []
         for points, home, line in self.tiling.batches(whole, chunk, self.step, self.causal):
-            for table, part in zip(out, self._fill(x[points], seen[points], line), strict=True):
+            found = self._fill(x[points], seen[points], line, chunk.detailed)
+            for table, part in zip(out, found, strict=True):
                 table[points[home]] = part[home]
-        estimate, variance, remoteness, spread = (
+        estimate, remoteness, *details = (
             widened(part[whole.point], self.features, chunk.z.shape[1]) for part in out
         )
+        variance, spread = details or (None, None)
         return Prediction(estimate[:, None], variance, remoteness=remoteness, spread=spread)
 
     def noise(self, chunk: Chunk, answer: Answer) -> Noise:
@@ -118,8 +121,8 @@ class Nearby(Estimator):
     def cells(self, n_gaps: int, n_draws: int, backend: Backend) -> int:
         return (8 + 6 * n_draws) * n_gaps
 
-    def _fill(self, x: Tensor, seen: Tensor, line: Timeline) -> tuple[Tensor, ...]:
-        """The estimates, variance, remoteness and spread; each (points, features), as x is."""
+    def _fill(self, x: Tensor, seen: Tensor, line: Timeline, detailed: bool) -> list[Tensor]:
+        """The estimates and remoteness, then any variance and spread; each of x's shape."""
         y, around = self._read(x, seen, line)
         straight, stratum = around.line(y), self._stratum(around)
         mean = _weigh(straight, self._terms(y, straight, around), self.weights[0], stratum)
@@ -128,12 +131,14 @@ class Nearby(Estimator):
             stratum = stratum + informed
             mean = _weigh(straight, [mean - straight, *terms], self.weights[1], stratum)
         mean = y.where(around.seen, mean).T  # for a gap beside a reading at its own stamp
-        deviation, spread = self.deviation.gather(1, stratum), self._local_roughness(y, around)
         estimate = self.scales.restrain(
             self.scales.backward(mean), self.scales.backward(straight.T)
         )
         remoteness = remoteness_at(around.distance.masked_fill(around.seen, 0).T)
-        return estimate, self.scales.variance(mean, deviation.T), remoteness, spread.T
+        if not detailed:
+            return [estimate, remoteness]
+        variance = self.scales.variance(mean, self.deviation.gather(1, stratum).T)
+        return [estimate, remoteness, variance, self._local_roughness(y, around).T]
 
     def _read(self, x: Tensor, seen: Tensor, line: Timeline) -> tuple[Tensor, Readings]:
         """y, with 0 at the gaps."""
