@@ -28,16 +28,16 @@ def random_walk(grid: Grid, variance: Tensor, order: int) -> Tensor:
     return weights
 
 
-def improve(grid: Grid, weights: Tensor, anchor: float, passes: int) -> Tensor:
-    """The weights after some passes of EM."""
+def improve(grid: Grid, weights: Tensor, anchor: float, passes: int, robust: bool) -> Tensor:
+    """The weights after some passes of EM. See `expected_moments` for `robust`."""
     order = len(weights) - 1
     usable = torch.stack([grid.age >= k for k in range(order + 1)]).to(weights.dtype)
     counts = usable @ grid.seen.to(weights.dtype)
     for turn in range(passes):
-        # A few rough hours would set the many slopes of a wide group, and it shows which they are.
-        robust = turn > 0 and weights.shape[1] > LARGEST_GROUP
         # A step with many earlier ones also teaches the models that use fewer.
-        moments = running_sum(expected_moments(grid, weights, anchor, robust).flip(0)).flip(0)
+        moments = running_sum(
+            expected_moments(grid, weights, anchor, robust and turn > 0).flip(0)
+        ).flip(0)
         models = []
         for k in range(order + 1):
             if counts[k].max() > k + 2:

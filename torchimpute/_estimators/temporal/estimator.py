@@ -221,7 +221,9 @@ class AlongTime(Estimator):
             grid, _ = self._grid(y[:, group], seen[:, group], line)
             grid = grid.without_outages() if len(group) > LARGEST_GROUP and order else grid
             start = known[index] if known else random_walk(grid, variance[group], order)
-            weights.append(improve(grid, start, self.anchor, passes))
+            # A few rough hours would set a wide group's slopes, and a few rough units a panel's.
+            robust = len(group) > LARGEST_GROUP or len(self.shared.stamps) > 0
+            weights.append(improve(grid, start, self.anchor, passes, robust))
         return tuple(weights)
 
     def _fill(self, x: Tensor, seen: Tensor, line: Timeline) -> tuple[Tensor, Tensor]:

@@ -181,7 +181,7 @@ class Nearby(Estimator):
         )
         # Units may differ by decades, so the wide mean is drawn to the typical one on a log scale.
         ratio = (total[1] / typical / count[1].clamp_min(1)).clamp_min(1e-3)
-        wide = typical * (ratio.log() * count[1] / (count[1] + 1)).exp()
+        wide = typical * (ratio.log() * count[1] / (count[1] + 0.5)).exp()
         return (total[0] + 8 * wide) / (count[0] + 8) / usual
 
     def _learn(self, training: Training, periods: Sequence[float]) -> "Nearby":

@@ -128,9 +128,9 @@ def expected_moments(grid: Grid, weights: Tensor, anchor: float, robust: bool = 
     terms, lags = grid.terms(n - 1), grid.age.clamp_max(n - 1)
     if robust:
         counts = grid.seen.sum(1)
-        size = (terms @ weights[-1].T).square().sum(1) / counts.clamp_min(1)
+        squares = (terms @ weights[-1].T).square().sum(1) / counts.clamp_min(1)
         judged = (counts > 0) & (lags == n - 1)
-        weight = 1 / (1 + size / (size[judged].mean() + 1e-12))
+        weight = 1 / (1 + squares / (squares[judged].mean() + 1e-12))
         terms = terms * (weight / weight[judged].mean()).where(judged, 1.0).sqrt()[:, None]
     return moments + torch.stack([(part := terms[lags == k]).T @ part for k in range(n)])
 

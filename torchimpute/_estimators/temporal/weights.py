@@ -21,16 +21,22 @@ def fit_weights(
     table, worth, cell = torch.column_stack([terms, target])[order], worth[order], cell[order]
     sizes = totals_by(cell, torch.ones_like(cell), shape[0] * shape[1])
     counts, weight = totals_by(cell, worth, len(sizes)).view(*shape, 1, 1), worth
+    feature, noise = cell // shape[1], table.new_ones(())
     for _ in range(PASSES):
         parts = (table * weight.sqrt()[:, None]).split(sizes.tolist())
-        weights = _solve(torch.stack([own.T @ own for own in parts]).unflatten(0, shape), counts)
+        weights = _solve(
+            torch.stack([own.T @ own for own in parts]).unflatten(0, shape), counts, noise
+        )
         error = (table[:, -1] - (table[:, :-1] * weights.flatten(0, 1)[cell]).sum(1)).abs()
         usual = (totals_by(cell, error, len(sizes)) / sizes.clamp_min(1))[cell] + 1e-9
         weight = worth * usual / error.maximum(usual)
+        # The less that is left unexplained, the fewer cells it takes to pin the weights down.
+        left, whole = (totals_by(feature, own.abs(), shape[0]) for own in (error, table[:, -1]))
+        noise = ((left + 1e-9) / (whole + 1e-9)).square().mean().clamp(0.01, 1)
     return weights.permute(2, 0, 1).contiguous()
 
 
-def _solve(gram: Tensor, counts: Tensor) -> Tensor:
+def _solve(gram: Tensor, counts: Tensor, noise: Tensor) -> Tensor:
     """One regression for all, a shift for each class, one for each feature, and one for both."""
     unit = (gram[..., -1:, -1:].sum(1, keepdim=True) + 1e-12) / (
         counts.sum(1, keepdim=True) + 1e-12
@@ -46,5 +52,5 @@ def _solve(gram: Tensor, counts: Tensor) -> Tensor:
         )
         metric = (own + usual) / (count + 1)
         metric = metric + 0.02 * (metric.diagonal(0, -2, -1) + 1e-6).diag_embed()
-        weights = weights + cholesky.solve(own + prior * metric, right)
+        weights = weights + cholesky.solve(own + noise * prior * metric, right)
     return weights[..., 0]
