@@ -107,7 +107,8 @@ class Blend(Part):
     def raw_variance(self, found: Estimates, mean: Tensor) -> Tensor:
         """The estimators' variances, each by its share of the blend, plus their disagreement."""
         weights = self.weights_at(found)
-        disagreement = ((found.values - mean[:, None]).square() * weights).sum(1)
+        apart = (found.values - mean[:, None]).square() * weights
+        disagreement = apart.sum(1)
         counts = [each.estimates.shape[1] for each in found.predictions]
         given = [
             (each.variance, own)
@@ -116,6 +117,10 @@ class Blend(Part):
         ]
         if len(given) <= 1:
             return given[0][0] + disagreement if given else disagreement
+        if found.strata is not None:
+            # To a small unit, an estimate on the scale of all units lies far off. It moves the
+            # fill only by its weight, so under a tenth it counts by the square of that.
+            disagreement = (apart * (10 * weights).clamp_max(1)).sum(1)
         shares = torch.stack([own.sum(-2) + 1e-9 for _, own in given], -2)
         variances = torch.stack([variance for variance, _ in given], 1)
         return (variances * shares).sum(1) / shares.sum(-2) + disagreement
