@@ -60,7 +60,8 @@ def mixture(z, observed, learnt):
         density = -np.linalg.slogdet(block)[1] / 2 - (10 + o.sum()) / 2 * np.log1p(distance / 10)
         taper = min(1, rough[order[8]] - rough[m]) if m and len(order) > 8 else 1
         factor = (10 + distance) / (10 + o.sum())
-        kept = means[m] + min(1, np.sqrt(16 / factor)) * (filled - means[m])
+        first = learnt["centre"] + 0.3125 * ((rows[0][0] if rows else filled) - learnt["centre"])
+        kept = first + min(1, np.sqrt(16 / factor)) * (filled - first)
         rows.append((filled, kept, factor * np.diag(spread), density, taper * sizes[m]))
     filled, kept, spread, odds, taper = map(np.array, zip(*rows, strict=True))
     if len(means) == 1:

@@ -111,9 +111,10 @@ def test_drawn_categories_keep_their_shares_and_go_with_the_other_draws():
     rng = np.random.default_rng(0)
     level = rng.choice(3, 3000, p=[0.85, 0.12, 0.03])
     table = np.c_[level, (level == 0) + 0.5 * rng.normal(size=3000), rng.normal(size=3000)]
-    imputer = Imputer(keep_rows=False, categorical=[0]).fit(with_gaps(table))
-    drawn = imputer.sample(table * [np.nan, np.nan, 1], 4).reshape(-1, 3)
-    np.testing.assert_allclose(
-        np.bincount(drawn[:, 0].astype(int)) / 12_000, [0.85, 0.12, 0.03], 0.3
-    )
-    assert np.corrcoef(drawn[:, 0] == 0, drawn[:, 1])[0, 1] > 0.35
+    x = with_gaps(table)
+    drawn = Imputer(keep_rows=False, categorical=[0]).fit(x).sample(x, 20)
+    levels = drawn[:, np.isnan(x[:, 0]), 0].astype(int).ravel()
+    shares = np.bincount(level[np.isnan(x[:, 0])]) / np.isnan(x[:, 0]).sum()
+    np.testing.assert_allclose(np.bincount(levels) / len(levels), shares, 0.3)
+    both = drawn[:, np.isnan(x[:, :2]).all(1)].reshape(-1, 3)
+    assert np.corrcoef(both[:, 0] == 0, both[:, 1])[0, 1] > 0.35

@@ -85,7 +85,7 @@ class Encoding(Part):
 
     def inliers(self, x: Tensor) -> Tensor:
         """True at the cells that are present and no outlier."""
-        low, high = self.outlier_bounds.to(x.dtype)
+        low, high = self.outlier_bounds.to(x.dtype).nan_to_num()  # infinity is never inside
         inside = (x >= low) & (x <= high)
         if self.codes is None:
             return inside

@@ -28,8 +28,7 @@ class Posterior(NamedTuple):
 
     chosen: Tensor  # (rows, candidates) among the components
     gaps: Gaps
-    means: Tensor  # (n_gaps, rows, candidates) the component's own, at the gaps
-    fills: Tensor  # (n_gaps, rows, candidates) less the centre, as the means are
+    fills: Tensor  # (n_gaps, rows, candidates) less the centre
     factor: Tensor | None  # see `root`; only if it was asked for
     spread: Tensor  # (rows, candidates) the factor on that covariance: above 1 for a far row
     log_odds: Tensor  # (rows, candidates) of the row under each, over those under the likeliest
@@ -67,7 +66,9 @@ class Components(Part):
     temperature: float = 1.5
     soft_temperature: float = 3.5
     least_share: float = 0.02  # of a row: a component learns from what it has of it beyond this
-    reach: float = 16.0  # the spread past which a local model is not extrapolated
+    reach: float = 16.0  # the spread past which a local model is no longer trusted
+    # Such a row may be extreme throughout, and follow the first component, or have one wild cell.
+    far_share: float = 0.3125  # of that component's step from the centre
 
     def is_consistent(self) -> bool:
         positive = (self.freedom, self.temperature, self.soft_temperature, self.reach)
@@ -99,22 +100,22 @@ class Components(Part):
         """
         found = self.given(z, observed, n_gaps, detailed)
         shares, fills = found.shares(self.temperature), self.within_reach(found)
-        estimates = [found.fills[..., 0]]
+        estimates, mean = [found.fills[..., 0]], (fills * shares).sum(2)
         if len(self) > 1:
             soft = found.shares(self.soft_temperature)
-            estimates += [(fills * soft).sum(2), (fills * shares).sum(2)]
+            estimates += [(fills * soft).sum(2), mean]
         table = found.gaps.put(torch.stack(estimates).permute(2, 0, 1)) + self.centre
         if not detailed:
             return table, None
         variances = found.root.square().sum(0) * found.spread
-        variance = ((variances + (fills - estimates[-1][..., None]).square()) * shares).sum(2)
+        variance = ((variances + (fills - mean[..., None]).square()) * shares).sum(2)
         return table, found.gaps.put(variance.T[:, None])[:, 0]
 
     def within_reach(self, found: Posterior) -> Tensor:
-        if len(self) == 1:
-            return found.fills
+        """The fills, which give way to a cautious one for a row far outside a component."""
         kept = (self.reach / found.spread.clamp_min(self.reach)).sqrt()
-        return found.means + kept * (found.fills - found.means)
+        cautious = self.far_share * found.fills[..., :1]
+        return cautious + kept * (found.fills - cautious)
 
     def given(self, z: Tensor, observed: Tensor, n_gaps: int, with_root: bool = True) -> Posterior:
         seen = observed.to(z.dtype)
@@ -125,14 +126,14 @@ class Components(Part):
         distances = ((z[:, None] - means) * pulls).sum(2)
 
         gaps, blocks = self._blocks(chosen, observed, n_gaps)
-        pulls, means = (gaps.take(each).permute(2, 0, 1).contiguous() for each in (pulls, means))
+        pulls = gaps.take(pulls).permute(2, 0, 1).contiguous()
         solved = stacked.solve(blocks, pulls, gaps.real.T.contiguous()[..., None], with_root)
         distances = (distances - solved.quadratic).clamp_min(0) + self.freedom
         freedom = seen.sum(1, keepdim=True) + self.freedom
         log_odds = solved.log_determinant + freedom * distances.log()
         log_odds = _rows(self.log_heights, chosen) - log_odds / 2
         return Posterior(
-            chosen, gaps, means, -solved.solution, solved.root, distances / freedom,
+            chosen, gaps, -solved.solution, solved.root, distances / freedom,
             log_odds - log_odds.amax(1, keepdim=True), taper * _rows(self.sizes, chosen),
         )  # fmt: skip
 

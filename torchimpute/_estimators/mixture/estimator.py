@@ -46,9 +46,9 @@ class Mixture(Estimator):
     @classmethod
     def fit(cls, training: Training, stage: Stage) -> Self:
         """With one component."""
-        normal, shrinkage = fitting.fit_gaussian(training)
+        whole, shrinkage = fitting.fit_gaussian(training)
         shares = training.known.sum(0).clamp_min(1).double() / len(training.known)
-        return cls(fitting.alone(normal, len(training.sample.rows)), shrinkage, shares)
+        return cls(whole, shrinkage, shares)
 
     def grown(self, training: Training, stage: Stage) -> Self | None:
         count, width = self.components.means.shape
@@ -69,10 +69,10 @@ class Mixture(Estimator):
 
     def refit(self, training: Training, stage: Stage) -> Self:
         own = self.components
-        if len(own) > TRIAL and len(training.x) > 4 * len(training.sample.rows):
+        if len(training.x) > 4 * len(training.sample.rows):
             return self  # few of its cells were hidden
         normal = Normal(own.centre, own.precisions[0])
-        whole = fitting.alone(*fitting.refit_gaussian(normal, self.shrinkage, training))
+        whole = fitting.settled(normal, self.shrinkage, training.z, training.known, 1, training)
         if len(own) == 1:
             return self.replace(components=whole)
         refitted = fitting.refit_local(whole, own, self._floor(training), training)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._core.columnwise import totals_by
 from ..._core.constants import BLOCK_CELLS, FEWEST_CELLS, LEAST_VARIANCE, TINY
-from ..._core.holdout.holdout import stop_early
+from ..._core.holdout.holdout import MOST_ROWS, stop_early
 from ..._core.linalg.cholesky import inverse
 from ..._core.linalg.gaussian import EM, Normal, Shrinkage
 from ..._core.training import Training
@@ -27,7 +27,7 @@ PRIOR_PER_FEATURE = 0.15  # rows' worth of the pooled covariance in each compone
 FEWEST_ROWS = 10  # of a component, so that none describes a person
 
 
-def fit_gaussian(training: Training) -> tuple[Normal, float]:
+def fit_gaussian(training: Training) -> tuple[Components, float]:
     """With its shrinkage, which falls as EM runs until the hidden cells stop gaining.
 
     So a table that is almost exactly linear keeps its exactness, and a short or noisy one stays
@@ -52,18 +52,25 @@ def fit_gaussian(training: Training) -> tuple[Normal, float]:
             normal = improved
 
     if hidden.sum() < FEWEST_CELLS:
-        return [*steps(UNCHECKED_STEPS)][-1][0]
-    return stop_early(steps(MOST_STEPS), patience=2)
+        normal, shrinkage = [*steps(UNCHECKED_STEPS)][-1][0]
+    else:
+        normal, shrinkage = stop_early(steps(MOST_STEPS), patience=2)
+    # EM lags behind the shrinkage, and has to catch up before its variances are calibrated.
+    # It does so on more rows, if there are any, and they need less shrinkage.
+    more, seen = training.shown_rows(training.first_rows(GAUSSIAN_ROWS))
+    shrinkage = max(shrinkage * len(z) / len(more), min(shrinkage, LEAST_VARIANCE))
+    count = 3 if len(more) <= MOST_ROWS else 2
+    return settled(normal, shrinkage, more, seen, count, training), shrinkage
 
 
-def refit_gaussian(normal: Normal, shrinkage: float, training: Training) -> tuple[Normal, int]:
-    """On the known cells of more rows, which need less shrinkage; and how many rows those are."""
-    em = EM(*training.known_rows(training.first_rows(GAUSSIAN_ROWS)), training.backend)
-    least = min(shrinkage, LEAST_VARIANCE)
-    shrinkage = max(shrinkage * len(training.sample.rows) / len(em.z), least)
-    for _ in range(2):
+def settled(
+    normal: Normal, shrinkage: float, z: Tensor, observed: Tensor, steps: int, training: Training
+) -> Components:
+    """After more steps of EM at this shrinkage, as a mixture of one."""
+    em = EM(z, observed, training.backend)
+    for _ in range(steps):
         normal, _filled = em.step(normal, _shrinking(shrinkage, training))
-    return normal, len(em.z)
+    return alone(normal, len(z))
 
 
 def alone(normal: Normal, count: int) -> Components:
@@ -98,30 +105,25 @@ def refit_local(
     whole: Components, components: Components, floor: Tensor, training: Training
 ) -> Components:
     """One more step, on the known cells, and with `whole` as the first component."""
-    rows = training.first_rows(max(GAUSSIAN_ROWS, len(components) * ROWS_EACH))
-    expected = _expect(components, *training.known_rows(rows), training)
+    expected = _expect(components, training.z, training.known, training)
     return _maximize(components, *expected, floor, whole=whole)
 
 
 def _k_means(z: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Means that start at the first rows, and the covariance about them.
 
-    A row about as near to two means is shared, so that rounding decides no tie.
+    A row about as near to several means is shared, so that rounding decides no tie.
     """
-    means = z[:count]
+    means, softness = z[:count], 0.01 * z.var(0).sum() + TINY
+    parts = torch.nn.functional.pad(z, (0, 1), value=1.0).split(BLOCK_CELLS // 8 // count)
     for _ in range(K_MEANS_STEPS):
-        offsets = means.square().sum(1)
-        parts = (
-            torch.addmm(offsets, part, means.T, alpha=-2).topk(2, largest=False)
-            for part in z.split(BLOCK_CELLS // 8 // count)
-        )
-        distances, nearest = (torch.cat(own) for own in zip(*parts, strict=True))
-        shares = (distances / (-0.01 * z.var(0).sum() - TINY)).softmax(1)
-        rows = torch.nn.functional.pad(z, (0, 1), value=1.0)[:, None] * shares[..., None]
-        sums = totals_by(nearest.flatten(), rows.flatten(0, 1), count)
+        lines = torch.cat([2 * means, -means.square().sum(1, keepdim=True)], 1).T / softness
+        sums = z.new_zeros(count, len(lines))
+        for part in parts:
+            odds = part @ lines
+            sums += odds.sub_(odds.amax(1, keepdim=True)).clamp_min_(-50).softmax(1).T @ part
         means = (sums[:, :-1] + 1e-6 * means) / (sums[:, -1:] + 1e-6)
-    residuals = z - (means[nearest] * shares[..., None]).sum(1)
-    return means, residuals.T @ residuals / len(z)
+    return means, (z.T @ z - sums[:, :-1].T @ (sums[:, :-1] / (sums[:, -1:] + 1e-6))) / len(z)
 
 
 def _expect(

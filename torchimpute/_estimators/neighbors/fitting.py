@@ -37,7 +37,7 @@ VERY_WIDE, FEW_NEIGHBORS = 4096, 8  # past this many features, more neighbouring
 FIRST_DONORS, GROWTH = 2**14, 4  # under keep_rows="auto"; growing stops at `MOST_LEARNT`
 # What they must earn: more in a long table, since they make each fill about ten times as costly.
 LEAST_PRICE, MOST_PRICE = 0.005, 0.04
-SMALL = 2**13  # rows; a larger table gains too little from a refresh of the guesses to pay for it
+SMALL = 2**13  # rows; a longer table's guesses are refreshed once less, and with time not at all
 WORTH_REFRESHING = 0.4  # of the blend: for each such share that they have, they refresh once
 FINE, BESIDE_FINE = 100, 24  # components of a mixture, and the neighbours beside it
 RELEVANCE_ROWS = 48  # for each feature
@@ -94,9 +94,11 @@ def refit(estimator: Kind, training: Training, stage: Stage) -> Kind:
         known=known,
         rows=training.numbers[rows],
     )
-    if known is None or reference.relevance is None or not len(training.x) <= len(z) <= SMALL:
+    is_small, is_whole = len(z) <= SMALL, len(z) == len(training.x)
+    if known is None or reference.relevance is None or not is_whole:
         return estimator
-    for _ in range(int(stage.share_of(estimator.name) / WORTH_REFRESHING)):
+    count = int(stage.share_of(estimator.name) / WORTH_REFRESHING)
+    for _ in range(count if is_small else 0 if stage.contextual else count - 1):
         estimator = _refreshed(estimator, known, training, stage)
     return estimator
 

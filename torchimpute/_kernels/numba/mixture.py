@@ -39,11 +39,12 @@ class Model(NamedTuple):
     log_heights: ndarray
     sizes: ndarray
     diagonals: ndarray  # (blocks, features, 3, BLOCK)
-    constants: ndarray  # (blocks, BLOCK) the third terms, summed; huge for those never to be found
+    constants: ndarray  # (blocks, BLOCK) for a complete row; huge for those never to be found
     freedom: float
     temperature: float
     soft_temperature: float
     reach: float
+    far_share: float
 
 
 class Row(NamedTuple):
@@ -59,7 +60,6 @@ class Row(NamedTuple):
     pulls: ndarray  # (candidates, features)
     lower: ndarray  # (gaps, gaps, LANES) L, where L Lᵀ = P_gg, with reciprocals on its diagonal
     root: ndarray  # (gaps, gaps, LANES) (L⁻¹)ᵀ
-    means: ndarray  # (gaps, LANES)
     fills: ndarray  # (gaps, LANES)
     facts: ndarray  # (4, LANES) by the names below
 
@@ -90,6 +90,7 @@ def packed(components: Components) -> tuple[Any, ...]:
             array(components.sizes), diagonals, constants.reshape(-1, BLOCK),
             float(components.freedom), float(components.temperature),
             float(components.soft_temperature), float(components.reach),
+            float(components.far_share),
         )  # fmt: skip
     return model
 
@@ -168,7 +169,7 @@ def working_memory(model: Model) -> Row:
         np.zeros(padded), np.empty(width + 1, np.uint32), np.empty(width + 1, np.uint32),
         np.zeros(LANES + 1, np.uint32), np.empty(model.constants.shape), np.empty(slots, np.uint32),
         np.empty(slots), np.empty((LANES, padded)), np.ones((width, width, LANES)),
-        np.empty((width, width, LANES)), np.zeros((width, LANES)), np.zeros((width, LANES)),
+        np.empty((width, width, LANES)), np.zeros((width, LANES)),
         np.zeros((4, LANES)),
     )  # fmt: skip
 
@@ -283,7 +284,7 @@ def _gather(model: Model, row: Row, n: int, count: int) -> None:
                 pc += precisions[c, j, v] * row.z[j]
                 pd += precisions[d, j, v] * row.z[j]
             pulls[t, v], pulls[t + 1, v], pulls[t + 2, v], pulls[t + 3, v] = pa, pb, pc, pd
-    table, centres = model.precisions, model.means
+    table = model.precisions
     if count == 1:
         lower, fills = lanes(row.lower, LANES), lanes(row.fills, LANES)
         for i in range(n):
@@ -299,7 +300,7 @@ def _gather(model: Model, row: Row, n: int, count: int) -> None:
         row.facts[PRIOR, t] *= model.sizes[m]
         for i in range(n if count > 1 else 0):
             gap = row.gaps[i]
-            row.fills[i, t], row.means[i, t] = row.pulls[source, gap], centres[m, gap]
+            row.fills[i, t] = row.pulls[source, gap]
             for j in range(i + 1):
                 row.lower[i, j, t] = table[m, gap, row.gaps[j]]
 
@@ -307,16 +308,16 @@ def _gather(model: Model, row: Row, n: int, count: int) -> None:
 @inlined
 def summarize(model: Model, row: Row, n: int, detailed: bool, found: ndarray) -> None:
     """Write the estimates at the gaps, and after them the variance if it is `detailed`."""
-    facts, fills, means = lanes(row.facts, LANES), lanes(row.fills, LANES), lanes(row.means, LANES)
+    facts, fills = lanes(row.facts, LANES), lanes(row.fills, LANES)
     local, root = len(model.means) > 1, lanes(row.root, LANES)
     shares, soft = _shares(facts, model.temperature), _shares(facts, model.soft_temperature)
     kept = sqrt(model.reach / larger(facts[SPREAD], model.reach))
     if detailed:
         _invert(row, n)
     for i in range(n):
-        gap, fill = row.gaps[i], fills[i]
-        found[0, gap] = row.fills[i, 0] + model.centre[gap]
-        fill = means[i] + kept * (fill - means[i]) if local else fill
+        gap, first = row.gaps[i], row.fills[i, 0]
+        found[0, gap] = first + model.centre[gap]
+        fill = model.far_share * first + kept * (fills[i] - model.far_share * first)
         mean = total(fill * shares)
         if local:
             found[1, gap] = total(fill * soft) + model.centre[gap]

@@ -33,8 +33,9 @@ def estimate(
     )  # fmt: skip
     found = z.new_empty(rows, 4, width)
     launch(
-        _average, rows, cells, odds, priors, observed, found, rows, width, each, own.temperature,
-        own.soft_temperature, SIDE=padded(width), num_warps=1,
+        _average, rows, cells, odds, priors, observed, own.centre.contiguous(), found, rows, width,
+        each, own.temperature, own.soft_temperature, own.far_share,
+        SIDE=padded(width), num_warps=1,
     )  # fmt: skip
     return found[:, : 3 if count > 1 else 1], found[:, 3] if detailed else None
 
@@ -82,7 +83,7 @@ def _condition(
     pairs: tl.tensor, width: tl.tensor, each: tl.tensor, freedom: tl.tensor, reach: tl.tensor,
     SIDE: tl.constexpr, GAPS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For a row and a candidate: each gap's fill, that within reach, its variance; the log odds."""
+    """For a row and a candidate: each gap's fill, the share of it kept, its variance; the odds."""
     pair, j, g = own_rows(pairs, ROWS), tl.arange(0, SIDE)[None, :], tl.arange(0, GAPS)[None, :]
     row, m = pair // each, tl.load(chosen + pair).to(tl.int64)
     seen = tl.load(observed + row * width + j, j < width, 1) != 0
@@ -121,11 +122,11 @@ def _condition(
     distance = tl.where(distance > 0, distance, 0.0) + freedom
     total = tl.sum(used.to(tl.float64), 1, keep_dims=True) + freedom
     spread = distance / total
-    kept = tl.where((spread > reach) & (each > 1), tl.sqrt(reach / spread), 1.0)
+    kept = tl.where(spread > reach, tl.sqrt(reach / spread), 1.0)
     level = tl.load(mean + gap, real, 0.0) + tl.load(centre + gap, real, 0.0)
     out = cells + pair * width * 3 + gap
     tl.store(out, level - pull, real)
-    tl.store(out + width, level - kept * pull, real)
+    tl.store(out + width, kept + tl.zeros((ROWS, GAPS), tl.float64), real)
     tl.store(out + width * 2, -tl.sum(tl.where(diagonal, block, 0.0), 1) * spread, real)
     tl.store(
         odds + pair, tl.load(log_heights + m) - (log_determinant + total * tl.log(distance)) / 2
@@ -134,9 +135,9 @@ def _condition(
 
 @triton.jit(do_not_specialize=["rows", "width", "each"])
 def _average(
-    cells: tl.tensor, odds: tl.tensor, priors: tl.tensor, observed: tl.tensor, found: tl.tensor,
-    rows: tl.tensor, width: tl.tensor, each: tl.tensor, temperature: tl.tensor,
-    soft_temperature: tl.tensor, SIDE: tl.constexpr, ROWS: tl.constexpr,
+    cells: tl.tensor, odds: tl.tensor, priors: tl.tensor, observed: tl.tensor, centre: tl.tensor,
+    found: tl.tensor, rows: tl.tensor, width: tl.tensor, each: tl.tensor, temperature: tl.tensor,
+    soft_temperature: tl.tensor, far_share: tl.tensor, SIDE: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, j, t = own_rows(rows, ROWS), tl.arange(0, SIDE)[None, :], tl.arange(0, CANDIDATES)[None, :]
     gap, pair = tl.load(observed + row * width + j, j < width, 1) == 0, row * each + t
@@ -153,12 +154,15 @@ def _average(
         cells + pair[:, :, None] * width * 3 + j[:, None, :],
         (t < each)[:, :, None] & gap[:, None, :],
     )
-    fills = tl.load(own + width, wanted, 0.0)
+    first = tl.load(cells + row * each * width * 3 + j, gap, 0.0)
+    middle = tl.load(centre + j, j < width, 0.0)
+    cautious = (middle + far_share * (first - middle))[:, None, :]
+    fills = cautious + tl.load(own + width, wanted, 0.0) * (tl.load(own, wanted, 0.0) - cautious)
     mean = tl.sum(fills * sharp, 1)
     apart = fills - mean[:, None, :]
     variance = tl.sum((tl.load(own + width * 2, wanted, 0.0) + apart * apart) * sharp, 1)
     out = found + row * width * 4 + j
-    tl.store(out, tl.load(cells + row * each * width * 3 + j, gap, 0.0), j < width)
+    tl.store(out, first, j < width)
     tl.store(out + width, tl.sum(fills * soft, 1), j < width)
     tl.store(out + width * 2, mean, j < width)
     tl.store(out + width * 3, variance, j < width)
