@@ -114,7 +114,7 @@ def test_drawn_categories_keep_their_shares_and_go_with_the_other_draws():
     x = with_gaps(table)
     drawn = Imputer(keep_rows=False, categorical=[0]).fit(x).sample(x, 20)
     levels = drawn[:, np.isnan(x[:, 0]), 0].astype(int).ravel()
-    shares = np.bincount(level[np.isnan(x[:, 0])]) / np.isnan(x[:, 0]).sum()
+    shares = np.bincount(level[~np.isnan(x[:, 0])]) / (~np.isnan(x[:, 0])).sum()
     np.testing.assert_allclose(np.bincount(levels) / len(levels), shares, 0.3)
     both = drawn[:, np.isnan(x[:, :2]).all(1)].reshape(-1, 3)
     assert np.corrcoef(both[:, 0] == 0, both[:, 1])[0, 1] > 0.35

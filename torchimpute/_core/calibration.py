@@ -6,7 +6,7 @@ from typing import Annotated, Self
 import torch
 from torch import Tensor
 
-from .columnwise import quantiles
+from .columnwise import count_known, quantiles
 from .constants import NINETY, PRIOR_CELLS, TINY
 from .holdout.holdout import Holdout
 from .parts import Form, Part
@@ -118,7 +118,7 @@ def _least_variance(training: Training) -> Tensor:
     Where they are all the same they give no scale, and it is infinite.
     """
     encoding = training.encoding
-    counts = (~training.x.isnan()).sum(0).double()[encoding.source]
+    counts = count_known(training.x).double()[encoding.source]
     if counts.min() >= ENOUGH:
         return torch.zeros_like(counts)
     from scipy.special import stdtrit  # slow to import

@@ -1,8 +1,14 @@
 """Summaries and scans of the columns of a table with gaps."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
+
+from .._runtime.threads import side_by_side
+from .constants import CACHED_CELLS
 
 
 def extremes(x: Tensor) -> Tensor:
@@ -19,13 +25,36 @@ def extremes(x: Tensor) -> Tensor:
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each column's mean, deviation and count: without overflow, and exact for a constant."""
-    counts = len(x) - x.isnan().sum(0, dtype=torch.int32)
-    low, high = extremes(x)
-    unit = power_of_two(torch.maximum(low.abs(), high.abs()))
-    shifted = x.to(torch.float64, copy=True).div_(unit).sub_(low / unit)
-    mean = shifted.nansum(0) / counts.clamp_min(1)
-    variance = shifted.sub_(mean).square_().nansum(0) / counts.clamp_min(1)
-    return (mean + low / unit) * unit, variance.sqrt() * unit, counts
+    counts, (low, high) = count_known(x), extremes(x)
+    unit, blocks = power_of_two(torch.maximum(low.abs(), high.abs())), in_blocks(x)
+
+    def shifted(block: Tensor) -> Tensor:
+        return block.to(torch.float64, copy=True).div_(unit).sub_(low / unit)
+
+    mean = sum(shifted(block).nansum(0) for block in blocks) / counts.clamp_min(1)
+    squares = sum(shifted(block).sub_(mean).square_().nansum(0) for block in blocks)
+    return (mean + low / unit) * unit, (squares / counts.clamp_min(1)).sqrt() * unit, counts
+
+
+def in_blocks(x: Tensor) -> Sequence[Tensor]:
+    """Its rows, in blocks whose temporaries stay in a CPU's cache. Large ones cost page faults."""
+    return x.split(max(1, CACHED_CELLS // max(1, x.shape[1]))) if x.is_cpu else [x]
+
+
+def by_columns(work: Callable[[Tensor], Any], x: Tensor) -> list[Any]:
+    """The results of `work` on each few of x's columns, as (columns, rows), on any lent threads."""
+    size = max(1, CACHED_CELLS * (1 if x.is_cpu else 128) // max(1, len(x)))
+    return side_by_side(work, torch.cat([block.T for block in in_blocks(x)], 1).split(size))
+
+
+def count_true(flags: Tensor) -> Tensor:
+    """flags.sum(0), which would first copy them all as int64."""
+    return torch.stack([block.sum(0, dtype=torch.int32) for block in in_blocks(flags)]).sum(0)
+
+
+def count_known(x: Tensor) -> Tensor:
+    """The cells of each column that are not NaN."""
+    return len(x) - count_true(x.isnan())
 
 
 def sort_columns(x: Tensor) -> Tensor:

@@ -11,3 +11,4 @@ WIDEST_COVARIANCE = 256  # features; a wider table never forms a features × fea
 MOST_LEARNT = 2**18  # rows of a longer table that the default method learns from
 SEARCHED_ROWS = 2**13  # that `fit` searches for codes and for totals
 BLOCK_CELLS = 2**20  # numbers that `fit` holds in one temporary tensor
+CACHED_CELLS = 2**17  # and in one that should stay in a CPU's cache

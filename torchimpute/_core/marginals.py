@@ -6,6 +6,7 @@ from typing import Annotated, Self
 import torch
 from torch import Tensor
 
+from .columnwise import count_true
 from .constants import BLOCK_CELLS, FEWEST_CELLS
 from .estimator import Chunk, Prediction
 from .parts import Form, Part
@@ -49,7 +50,7 @@ class Marginals(Part):
 
 def _never_together(known: Tensor) -> Tensor | None:
     """True for pairs of features that hardly any row has both of, though many have each."""
-    counts = known.sum(0).double()
+    counts = count_true(known).double()
     if known.shape[1] > WIDEST_PAIRED or 2 * counts.min() > len(known) + FEWEST_CELLS:
         return None
     blocks = known.split(max(1, BLOCK_CELLS // known.shape[1]))

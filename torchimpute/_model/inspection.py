@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.batch import Keys
-from .._core.columnwise import any_in_row, positions, totals_by
+from .._core.columnwise import any_in_row, count_known, positions, totals_by
 from .._core.constants import FEWEST_CELLS
 from .._core.stage import Stage
 from .._core.timeline import Timeline, spaced
@@ -77,7 +77,7 @@ def useless_keys(keys: Keys | None) -> Iterator[Finding]:
 
 
 def _of_columns(x: Tensor, codes: dict[int, list[float]], training: Training) -> Iterator[Finding]:
-    counts = len(x) - x.isnan().sum(0)
+    counts = count_known(x)
     if empty := positions(counts == 0):
         yield findings.EmptyColumns(empty)
     scarce = (counts > 0) & (counts < FEWEST_CELLS) & (4 * counts < len(x))
@@ -110,7 +110,7 @@ def _unpredictable(stage: Stage, validation: Validation, training: Training) -> 
 
     plain, counts = errors(stage.marginals.mean), holdout.hidden[:, encoding.first].sum(0)
     gains = plain - errors(stage.blend.mean(validation.found))
-    gain, gaps = gains.sum(0), training.x.isnan().sum(0)
+    gain, gaps = gains.sum(0), len(training.x) - count_known(training.x)
     std = (gains.square().sum(0) - gain.square() / counts.clamp_min(1)).clamp_min(0).sqrt()
     least = (2.5 * holdout.copies**0.5 * std).clamp(0.02 * plain.sum(0), 0.25 * plain.sum(0))
     if columns := positions((gain < least) & (counts >= FEWEST_CELLS) & (gaps > 0)):

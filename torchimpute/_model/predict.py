@@ -17,7 +17,7 @@ from .._core.stage import Answer, Stage
 from .._runtime.chunks import collect
 from .._runtime.threads import lent_to_kernels
 
-SMALL_STEPS = 2**21  # cells of a table, up to which torch gains little from its threads
+SMALL_STEPS = 2**23  # cells of a table, up to which torch gains little from its threads
 
 
 class Explained(NamedTuple):

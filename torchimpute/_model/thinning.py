@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._core.columnwise import any_in_row
+from .._core.columnwise import any_in_row, count_known
 from .._core.constants import BLOCK_CELLS, MOST_LEARNT
 from .._core.seeded import mix, to_uniform
 
@@ -20,9 +20,9 @@ def learnt_rows(x: Tensor, categorical: Sequence[int]) -> Tensor:
     greatest value. The table is read a block at a time.
     """
     blocks = x.split(max(1, BLOCK_CELLS // x.shape[1]))
-    counts = sum(len(block) - block.isnan().sum(0, dtype=torch.int32).long() for block in blocks)
+    counts = torch.stack([count_known(block) for block in blocks]).sum(0)
     rate = MOST_LEARNT / len(x)
-    rates = ENOUGH_VALUES / torch.as_tensor(counts).clamp_min(1)
+    rates = ENOUGH_VALUES / counts.clamp_min(1)
     scarce = (rates > rate).nonzero()[:, 0]
     kept, start = [_at_extremes(blocks)], 0
     levels = {j: _level_rates(blocks, j) for j in categorical}

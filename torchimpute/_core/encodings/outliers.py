@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..columnwise import extremes, positions
+from ..columnwise import by_columns, count_known, extremes, positions
 from ..constants import FEWEST_CELLS
 from .codes import FAR, stands_out
 
@@ -27,12 +27,15 @@ def find_outlier_bounds(x: Tensor, categorical: Sequence[int]) -> Tensor:
     They start from the central 98% of each column. A constant centre is judged by its size. Under
     ten values, or a centre of zeros, say nothing.
     """
-    count = (~x.isnan()).sum(0, keepdim=True)
+    count = count_known(x)[None]
     trim, deepest = (count // 100).clamp_min(1), min(len(x), max(1, len(x) // 100) + 1)
-    low, high = (
-        sign * (sign * x).nan_to_num(-torch.inf).topk(deepest, 0).values.double()
-        for sign in (-1, 1)
-    )
+
+    def tails(columns: Tensor) -> Tensor:
+        signed = torch.stack([-columns, columns]).nan_to_num_(-torch.inf)
+        return signed.topk(deepest).values.double()
+
+    low, high = torch.cat(by_columns(tails, x), 1).mT
+    low = -low
     low, high = (end.gather(0, trim.clamp_max(deepest - 1))[0] for end in (low, high))
     reach = torch.where(high > low, SUSPECT * (high - low), SUSPECT**4 * low.abs())
     reach = reach.where((count[0] >= FEWEST_CELLS) & (reach > 0), torch.inf)
@@ -72,7 +75,7 @@ def for_later_rows(x: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
     negative, it is -999.
     """
     low, high = extremes(x)
-    judged = numbers & (high > low) & ((~x.isnan()).sum(0) >= FEWEST_CELLS)
+    judged = numbers & (high > low) & (count_known(x) >= FEWEST_CELLS)
     sign = torch.stack([-torch.ones_like(low), torch.ones_like(low)])
     far = (sign * torch.stack([low, high]) + FAR * (high - low)).clamp_min(0)
     across = judged & torch.stack([low >= 0, high <= 0])

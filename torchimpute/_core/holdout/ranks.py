@@ -5,10 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._runtime.threads import side_by_side
+from ..columnwise import by_columns, in_blocks
 from ..seeded import mix
-
-CACHED_CELLS = 2**17  # in a block that stays in a processor's cache
 
 
 class Ranks(NamedTuple):
@@ -20,13 +18,11 @@ class Ranks(NamedTuple):
 
     @staticmethod
     def of(x: Tensor) -> "Ranks":
-        size = max(1, CACHED_CELLS * (1 if x.is_cpu else 128) // len(x))
-        blocks = side_by_side(_rank, x.T.split(size))
-        centred, ties = (torch.cat(parts).T.contiguous() for parts in zip(*blocks, strict=True))
+        blocks = by_columns(_rank, x)
+        centred, ties, gaps = (torch.cat(parts).T for parts in zip(*blocks, strict=True))
         # Make the ranks independent of the column's sign, by a hash that no sign changes.
-        gaps = x.isnan()
         coins = (Ranks(centred.abs(), ties, gaps).keys() & 0xFF).double()
-        upright = torch.cat([own.double() @ coins for own, _ in blocks]) >= 0
+        upright = torch.cat([own.double() @ coins for own, *_ in blocks]) >= 0
         return Ranks(centred.mul_(2 * upright.int() - 1), ties, gaps)
 
     def of_cells(self, rows: Tensor | slice, columns: Tensor | slice) -> "Ranks":
@@ -39,14 +35,11 @@ class Ranks(NamedTuple):
     def keys(self) -> Tensor:
         """A hash of each row's content; (rows,)."""
         columns = torch.arange(self.gaps.shape[1], device=self.gaps.device)
-        factors, size = mix(columns, 0), max(1, len(self.gaps))
-        if self.gaps.is_cpu:
-            size = max(1, CACHED_CELLS // max(1, len(columns)))
-        blocks = zip(*(part.split(size) for part in self), strict=True)
+        factors, blocks = mix(columns, 0), zip(*map(in_blocks, self), strict=True)
         return mix(torch.cat([(Ranks(*block).codes() * factors).sum(1) for block in blocks]), 0)
 
 
-def _rank(columns: Tensor) -> tuple[Tensor, Tensor]:
+def _rank(columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     gaps, count = columns.isnan(), columns.shape[1]
     values = columns.nan_to_num(torch.inf).contiguous()
     in_numpy = values.is_cpu and values.dtype != torch.bfloat16  # whose sort is vectorized
@@ -58,4 +51,4 @@ def _rank(columns: Tensor) -> tuple[Tensor, Tensor]:
     beyond = (places * rises[:, 1:].flip(1)).cummax(1).values.flip(1)
     below, beyond = (torch.empty_like(part).scatter_(1, order, part) for part in (below, beyond))
     above = beyond - gaps.sum(1, keepdim=True, dtype=torch.int32)
-    return (below - above) * ~gaps, count - below - beyond
+    return (below - above) * ~gaps, count - below - beyond, gaps

@@ -6,6 +6,7 @@ from typing import Annotated, Self
 from torch import Tensor
 
 from ..._core.backend import Backend
+from ..._core.columnwise import count_true
 from ..._core.estimator import Chunk, Estimator, Prediction
 from ..._core.linalg.gaussian import Normal
 from ..._core.noise import Noise
@@ -47,7 +48,7 @@ class Mixture(Estimator):
     def fit(cls, training: Training, stage: Stage) -> Self:
         """With one component."""
         whole, shrinkage = fitting.fit_gaussian(training)
-        shares = training.known.sum(0).clamp_min(1).double() / len(training.known)
+        shares = count_true(training.known).clamp_min(1).double() / len(training.known)
         return cls(whole, shrinkage, shares)
 
     def grown(self, training: Training, stage: Stage) -> Self | None:
