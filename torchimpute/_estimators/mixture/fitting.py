@@ -17,6 +17,7 @@ from .components import Components
 COOLING = 0.4  # the Gaussian's shrinkage falls by this factor at each step, from 1 to about 1e-9
 MOST_STEPS = 24
 UNCHECKED_STEPS = 4  # where there are too few hidden cells to judge by
+AMPLE = 200  # rows for each feature, with which the sample alone has all but settled it
 GAUSSIAN_ROWS = 2**15  # more would lower its error by less than a thousandth
 
 ROWS_EACH = 200  # for a component, at most; more gain less than they cost
@@ -59,7 +60,7 @@ def fit_gaussian(training: Training) -> tuple[Components, float]:
     # It does so on more rows, if there are any, and they need less shrinkage.
     more, seen = training.shown_rows(training.first_rows(GAUSSIAN_ROWS))
     shrinkage = max(shrinkage * len(z) / len(more), min(shrinkage, LEAST_VARIANCE))
-    count = 3 if len(more) <= MOST_ROWS else 2
+    count = 3 if len(more) <= MOST_ROWS else 1 + (len(z) < AMPLE * z.shape[1])
     return settled(normal, shrinkage, more, seen, count, training), shrinkage
 
 
