@@ -67,6 +67,14 @@ def describe(finding: Finding, names: Sequence[Label], shell: bool = False) -> s
             )
         case findings.RowsLeft(count):
             return f"Left unfilled: {counted(count, 'row')} with no reading at all."
+        case findings.Skipped(columns, signs, count):
+            gaps = "gaps" if count is None else counted(count, "gap")
+            option = "--skips fill" if shell else "skips='fill'"
+            return (
+                f"Left unfilled: {gaps} in {named(columns)} where, to judge by {named(signs)}, "
+                "such rows never have a value, as with a skipped question. If the values exist and "
+                f"were only not measured, as in merged studies, pass {option}."
+            )
         case findings.ColumnsApart(pairs, example):
             return (
                 f"The reference has {counted(pairs, 'pair')} of columns that are never seen "

@@ -16,6 +16,7 @@ import torch
 CHOICES = {
     "method": ("auto", "rlls", "lls", "knn"),
     "weights": ("distance", "uniform"),
+    "skips": (None, "leave", "fill"),
     "backend": ("auto", "torch", "numba", "triton"),
 }
 MAX_NEIGHBORS = 1024
@@ -78,6 +79,12 @@ class Options:
     )
     snap: bool = _option(
         False, "Fill only with values that the column can hold, such as whole numbers."
+    )
+    skips: str | None = _option(
+        None,
+        '"leave" or "fill" a gap that does not apply, such as cigarettes a day for a non-smoker. '
+        "None leaves it in frames and files, and fills it where a model is fed: in arrays, in "
+        "tensors, in encode and in LLSImputer.",
     )
     time: bool | int | str | Sequence[int | str] | None = _option(
         None,

@@ -190,7 +190,7 @@ class Imputer(nn.Module):
     def load(cls, path: str | os.PathLike[str], *, draw: bool = False, **overrides: Any) -> Self:
         """Read what `save` wrote. No code in the file is run.
 
-        `overrides` may set backend, device, memory_limit, progress and add_indicator.
+        `overrides` may set backend, device, memory_limit, progress, add_indicator and skips.
         """
         imputer = cls(draw=draw, **overrides)
         imputer._adopt(saving.load(path, overrides), imputer._device)
@@ -208,6 +208,8 @@ class Imputer(nn.Module):
             raise RuntimeError(NO_TORCHSCRIPT)
         fitted = fitted_of(self)
         table = _for_writing(fitted, fitted.read(x, observed, lengths))
+        if encoding and isinstance(table, Frame):
+            table = table._replace(skips="fill")
         if not fitted.donors:
             return table, None
         if rows is not None:
@@ -345,4 +347,7 @@ def _warn(
         noticed = itertools.chain(noticed, inspection.empty_rows(rows))
     if isinstance(written, Frame) and written.left is not None and written.left.any():
         noticed = itertools.chain(noticed, [RowsLeft(int(written.left.sum()))])
+    if (left := fitted.skipped(written.asked)) is not None:
+        skips = fitted.model.stages[-1].rules.skips
+        noticed = itertools.chain(noticed, inspection.skipped(skips, left))
     _notices.warn(noticed, table.names, passed(table.columns or ()))

@@ -48,6 +48,7 @@ class LLSImputer(TransformerMixin, BaseEstimator):
     categorical: Any = Options.categorical
     ordinal: Any = Options.ordinal
     snap: bool = Options.snap
+    skips: str | None = Options.skips
     time: Any = Options.time
     group: Any = Options.group
     max_gap: Any = Options.max_gap
@@ -63,7 +64,8 @@ class LLSImputer(TransformerMixin, BaseEstimator):
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn the reference from X. y is ignored."""
         options = {name: getattr(self, name) for name in HELP}
-        imputer = Imputer(**options | {"missing_values": self._markers()})
+        options |= {"missing_values": self._markers(), "skips": self.skips or "fill"}
+        imputer = Imputer(**options)
         if frames.is_frame(X):
             validate_data(self, X, skip_check_array=True)
         table = self._checked(X, reset=True)

@@ -42,7 +42,7 @@ EFFECTS = {
 def test_every_option_is_covered_below():
     runtime = {"backend", "device", "memory_limit", "progress"}
     elsewhere = {"time", "group", "max_gap", "causal", "censored", "missing_values"}
-    elsewhere |= {"ordinal", "snap"}
+    elsewhere |= {"ordinal", "snap", "skips"}
     assert {*EFFECTS, *runtime, *elsewhere} == {field.name for field in dataclasses.fields(Options)}
 
 

@@ -21,7 +21,10 @@ from torchimpute.sklearn import LLSImputer
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SEEDS = range(*map(int, os.environ.get("TORCHIMPUTE_COMBINATIONS", "60").split(":")))
 FRONTS = "array", "tensor", "pandas", "polars", "arrow", "sklearn", "shell"
-REFUSALS = {"censored cannot go with time", "censored cannot go with standardize=False"}
+REFUSALS = {  # by their first words, each with the options that it must have been given
+    "censored cannot go with standardize=False": {"censored", "standardize"},
+    "with keep_rows=False, what the model holds must rest on 10 rows": {"keep_rows"},
+}
 MARKER = -99.0
 WITH_TICK_BOXES = 305, 621, 1616
 
@@ -51,6 +54,11 @@ def problem(seed):
         frame["total"] = frame.iloc[:, :2].sum(axis=1)
     lost = rng.random(frame.shape) < rng.choice([0.05, 0.3, 0.6])
     lost[0] = False
+    more = np.random.default_rng([seed, 1])  # apart, so that the cases named above stay the same
+    if more.random() < 0.3:  # a question that only some rows were asked
+        asked = (more.random(rows) < 0.5) | (np.arange(rows) == 0)
+        frame["category_asked"], frame["follow_up"] = 2.0 + asked, f + more.normal(size=rows)
+        lost = np.c_[lost, np.zeros(rows, bool), ~asked]
     frame = frame.mask(lost)
 
     def named(*starts):
@@ -73,6 +81,10 @@ def problem(seed):
     options = {
         name: value for name, (p, value) in chances.items() if rng.random() < p and value != []
     }
+    if more.random() < 0.4:
+        options["skips"] = str(more.choice(["leave", "fill"]))
+    if more.random() < 0.3 and not options.keys() & {"method", "n_neighbors"}:
+        options["keep_rows"] = bool(more.random() < 0.3)
     if "missing_values" in options:
         frame = frame.mask(lost & (rng.random(frame.shape) < 0.5), MARKER)
     if "time" in options:
@@ -135,7 +147,13 @@ def in_python(frame, options, front, rng):
         x = x.detach()
     numbers, codes, _ = layer.eval().encode(x, rows=rows)
     assert numbers.isfinite().all() and (codes < torch.tensor(layer.n_codes)).all()
-    return [pickle.loads(pickle.dumps(layer))(x, rows=rows), *layer.sample(x, 2, rows=rows)]
+    found = [pickle.loads(pickle.dumps(layer))(x, rows=rows), *layer.sample(x, 2, rows=rows)]
+    if front in ("array", "tensor"):  # the same rows as a padded series
+        padded = torch.nn.functional.pad(torch.as_tensor(x), (0, 0, 0, 3), value=7.0)[None]
+        filled = layer(padded, lengths=[len(x)])[0]
+        assert (filled[len(x) :] == 7).all()
+        found.append(filled[: len(x)])
+    return found
 
 
 def as_array(table):
@@ -152,8 +170,7 @@ def test_a_combination_works_or_is_refused_by_name(seed, tmp_path, monkeypatch, 
         else:
             completions = in_python(frame, options, front, np.random.default_rng(seed))
     except ValueError as error:
-        assert str(error).partition(";")[0] in REFUSALS
-        assert "censored" in options and ("time" in options or "standardize" in options)
+        assert any(words in str(error) and own <= options.keys() for words, own in REFUSALS.items())
         return
     observed = (frame.notna() & (frame != MARKER)).to_numpy()
     declared = [*options.get("categorical", ()), *options.get("ordinal", ())]
@@ -163,6 +180,9 @@ def test_a_combination_works_or_is_refused_by_name(seed, tmp_path, monkeypatch, 
     empty = ~observed[:, ~ticks & ~frame.columns.isin(["when", "who"])].any(1, keepdims=True)
     may_stay = empty & ("censored" in options and front not in ("array", "tensor", "sklearn"))
     may_stay = np.broadcast_to(may_stay, observed.shape)
+    usual = "fill" if front in ("array", "tensor", "sklearn") else "leave"
+    if "follow_up" in frame and options.get("skips", usual) == "leave":
+        may_stay = may_stay | (frame.columns == "follow_up")
     if options.get("causal") and front == "shell":  # before its column's first reading
         when = frame["when"].to_numpy()[:, None]
         may_stay = may_stay | (when < np.where(observed, when, np.inf).min(0))
@@ -173,6 +193,13 @@ def test_a_combination_works_or_is_refused_by_name(seed, tmp_path, monkeypatch, 
         for name in declared:
             j = frame.columns.get_loc(name)
             assert np.isin(values[~may_stay[:, j], j], frame[name][observed[:, j]]).all(), name
+
+
+def test_the_combinations_cover_the_options():
+    given = [problem(seed) for seed in range(60)]
+    for names in "keep_rows", "time censored", "time group", "skips time", "skips snap":
+        assert any(set(names.split()) <= options.keys() for _, options, _ in given), names
+    assert {front for frame, _, front in given if "follow_up" in frame} == set(FRONTS)
 
 
 @pytest.fixture(

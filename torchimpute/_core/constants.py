@@ -5,6 +5,7 @@ ROUNDING = 1e-20  # a sum of squares in z below this is what rounding left of 0
 LEAST_VARIANCE = 1e-9  # in z; keeps exact copies of a column invertible
 NINETY = 1.645  # deviations on each side of a 90% interval
 
+SURPRISE = 16.0  # minus the log of the chance under which a pattern is taken for a rule
 FEWEST_CELLS = 10  # to judge anything by
 PRIOR_CELLS = 30  # the weight of all the columns' experience beside one column's own
 WIDEST_COVARIANCE = 256  # features; a wider table never forms a features × features matrix

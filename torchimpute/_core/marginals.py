@@ -47,6 +47,13 @@ class Marginals(Part):
             values, unfounded = torch.where(untested[:, None], overall, values), lone | untested
         return torch.where(lone[:, None], self.mean, values).clamp(*self.ends), unfounded
 
+    def bridged(self, chunk: Chunk) -> Tensor:
+        """True at the gaps that are apart from some of the row's evidence, but not from all."""
+        if self.apart is None:
+            return torch.zeros_like(chunk.observed)
+        count = chunk.evidence.double() @ self.apart.double()
+        return (count > 0) & (count < chunk.evidence.sum(1, keepdim=True))
+
 
 def _never_together(known: Tensor) -> Tensor | None:
     """True for pairs of features that hardly any row has both of, though many have each."""

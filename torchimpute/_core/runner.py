@@ -36,7 +36,7 @@ class Window(NamedTuple):
 
 class Runner(NamedTuple):
     stage: Stage
-    options: Options  # only those of the machine are read
+    options: Options  # only those of the machine are read, and `skips`
     backend: Backend
 
     @property

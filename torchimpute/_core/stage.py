@@ -99,13 +99,11 @@ class Stage(parts.Part):
         return self.encoding.encode(self.rules_for_draws.support.quantiles.T)[0]
 
     def near(self, x: Tensor) -> Self:
-        """Its encoding and limits alone, on x's device, to look at rows without moving them."""
+        """Its encoding and rules alone, on x's device, to look at rows without moving them."""
         if x.device == self.encoding.scale.device:
             return self
         if x.device not in self._copies:
-            light = self.replace(
-                estimators=(), blend=None, rules=Rules(self.rules.bounds, self.rules.side)
-            )
+            light = self.replace(estimators=(), blend=None)
             with torch.inference_mode(False):
                 self._copies[x.device] = light.to(x.device)
         return self._copies[x.device]
@@ -199,15 +197,26 @@ class Stage(parts.Part):
         found = self.estimate(chunk)
         z, weights = self.blend.mean(found), self.blend.weights_at(found)
         if not chunk.detailed:
-            return Answer(z, None, found, weights)
+            return self._where_skipped(chunk, Answer(z, None, found, weights))
         variance, calibration = self.blend.raw_variance(found, z), self.blend.calibration
         if calibration:
             neighbors = found.by_neighbors
             variance = calibration(variance, found.strata, neighbors and neighbors.distance)
         variance = torch.where(found.unfounded, self.marginals.variance, variance)
         variance = variance.maximum(calibration.least) if calibration else variance
-        answer = Answer(z, variance, found, weights)
+        answer = self._where_skipped(chunk, Answer(z, variance, found, weights))
         return answer if chunk.batch.draw_seeds is not None else self._choose_levels(answer)
+
+    def _where_skipped(self, chunk: Chunk, answer: Answer) -> Answer:
+        """A gap that does not apply has a regression of its own, unless its unit has a value."""
+        if (skips := self.rules.skips) is None or skips.targets is None:
+            return answer
+        cells = skips.at(chunk.batch.x)[:, self.encoding.source]
+        if (strata := answer.estimates.strata) is not None:
+            cells = cells & (strata >= 2 * NO_VALUE)
+        z = chunk.z.where(chunk.observed, answer.z)
+        z, variance = skips.predict(cells, chunk.observed, z, answer.variance)
+        return answer._replace(z=z.where(cells, answer.z), variance=variance)
 
     def noise(self, chunk: Chunk, answer: Answer) -> Noise:
         """The last estimator's that has any, or else independent normal noise."""

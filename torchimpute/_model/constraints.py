@@ -1,5 +1,7 @@
 """The last steps of a stage's fit: the range of its fills, and the rules that they keep to."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from .._core.rules.constants import UnitConstants
 from .._core.rules.heaps import Heaps
 from .._core.rules.max_gap import MaxGap
 from .._core.rules.rules import Rules
+from .._core.rules.skips import Skips
 from .._core.runner import Runner
 from .._core.stage import Stage
 from .._core.training import Training
@@ -61,6 +64,7 @@ def with_rules(stage: Stage, training: Training, method: Method) -> Stage:
             constants=UnitConstants.fit(x, keys, stage.reach or 0.0, options.causal)
         )
         rules = rules.replace(heaps=_heaps(stage, training))
+    rules = rules.replace(skips=_skips(stage, training, method))
     if stage.reference is None and (training.lasting or options.snap):  # the rows will be gone
         guessed = first_guesses(Runner(stage, options, training.backend), x, training.z)
         least = FEWEST_CELLS if options.keep_rows is False else 1
@@ -81,6 +85,14 @@ def where_empty_rows_stay(x: Tensor, keys: Keys | None, limits: Limits | None) -
     none, one = (int((readings == count).sum()) for count in (0, 1))
     each_is_lost = bool(limits.side.all()) and bool((x.isnan().sum(0) > none).all())
     return ("files",) if each_is_lost and 0 < none <= HEAP * one else ("files", "frames")
+
+
+def _skips(stage: Stage, training: Training, method: Method) -> Skips | None:
+    skips = Skips.find(training)
+    if skips is None or method.published:
+        return skips
+    runner = Runner(stage, training.options, training.backend)
+    return skips.learn(training, partial(first_guesses, runner))
 
 
 def _heaps(stage: Stage, training: Training) -> Heaps | None:

@@ -38,6 +38,15 @@ class RowsLeft(Finding):
 
 
 @dataclass(frozen=True)
+class Skipped(Finding):
+    """Gaps that do not apply, and are left. The `signs` are the columns that show it."""
+
+    columns: list[int]
+    signs: list[int]
+    count: int | None = None  # once they have all been seen
+
+
+@dataclass(frozen=True)
 class Outliers(Finding):
     columns: list[int]
 

@@ -67,7 +67,7 @@ def fit(
         tuple(stages), summary, batch.keys.clock if batch.keys else None, n_rows, outlying
     )
     model = model.replace(leaves_empty_rows=where_empty_rows_stay(given, batch.keys, limits))
-    return model, inspection.inspect(given, codes, fits)
+    return model, inspection.inspect(given, codes, fits, (options.skips or batch.skips) == "leave")
 
 
 def _in_time(keys: Keys | None) -> Tensor | None:

@@ -96,6 +96,12 @@ class Fitted:
         left = said.isnan().all(1) if place in self.model.leaves_empty_rows else None
         return rows._replace(settings=self.read.settings, left=left)
 
+    def skipped(self, batch: Batch, filled: Tensor | None = None) -> Tensor | None:
+        """True at the gaps that are left since they do not apply; None if none can be."""
+        skips = self.model.stages[-1].near(batch.x).rules.skips
+        leaves = (self.options.skips or batch.skips) == "leave"
+        return skips.at_all(batch.x.detach(), filled) if skips and leaves else None
+
     def complete(self, batch: Batch, seed: Tensor | None = None) -> Tensor:
         """The rows filled or, by a `seed`, drawn. Autograd follows the fill."""
         runners = self.runners(batch)
@@ -196,6 +202,7 @@ def learn(
     x = x.to(available(options.device) or (x.device if x.is_cuda else home))
     backend = _kernels.choose(options, x.device, _pairs(x, len(x)), FIT_PASSES * x.numel())
     batch = Batch(x, table.keys, table.censored.cells if table.censored else None)
+    batch = batch._replace(skips=table.whole.asked.skips)
     withheld = findings.Withheld([], [])
     if options.keep_rows is False:
         ordered = dict(listed(table.options.ordinal))

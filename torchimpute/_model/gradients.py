@@ -14,7 +14,7 @@ from torch.autograd.forward_ad import unpack_dual
 from .._core.batch import Batch
 from .._core.runner import Runner, Window
 from .._runtime.chunks import collect
-from .predict import fill
+from .predict import fill, finish
 
 BACKWARD_COST = 3  # the memory of a chunk with its graph, in fills
 
@@ -25,12 +25,12 @@ def complete(batch: Batch, runners: Sequence[Runner], result: Tensor | None = No
     if not ((x.requires_grad and torch.is_grad_enabled()) or unpack_dual(x).tangent is not None):
         for runner in runners if result is None else ():
             x = fill(batch._replace(x=x.detach()), runner)
-        return x if result is None else result
+        return finish(batch, runners[-1], x) if result is None else result
     for runner in runners:  # `_Fill` refuses the forward mode
         x = _Fill.apply(
             x, batch._replace(x=x.detach()), runner, result if runner is runners[-1] else None
         )
-    return x
+    return finish(batch, runners[-1], x)
 
 
 class _Fill(torch.autograd.Function):

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .._core.batch import Keys
-from .._core.columnwise import any_in_row, count_known, positions, totals_by
-from .._core.constants import FEWEST_CELLS
+from .._core.columnwise import any_in_row, count_known, count_true, positions, totals_by
+from .._core.constants import BLOCK_CELLS, FEWEST_CELLS, SURPRISE, TINY, WIDEST_COVARIANCE
+from .._core.rules.skips import Skips
 from .._core.stage import Stage
 from .._core.timeline import Timeline, spaced
 from .._core.training import Training
@@ -17,6 +18,8 @@ from .._estimators.censored.checks import looks_censored
 from .._estimators.neighbors.fitting import complete_rows
 from . import findings
 from .findings import Finding
+
+CLEAR_SHARE = 0.05  # of a column's variance, beyond chance, that another must explain
 
 
 class Fit(NamedTuple):
@@ -29,14 +32,20 @@ class Fit(NamedTuple):
 
 @torch.no_grad()
 @torch.autocast("cpu", enabled=False)
-def inspect(x: Tensor, codes: dict[int, list[float]], fits: Sequence[Fit]) -> Iterator[Finding]:
+def inspect(
+    x: Tensor, codes: dict[int, list[float]], fits: Sequence[Fit], leaves_skips: bool
+) -> Iterator[Finding]:
     """x is the table as it was given, with its outliers."""
     yield from _of_columns(x, codes, fits[0].training)
     stage, training, validation = fits[-1]
     encoding, method = training.encoding, training.options.method
+    skips = stage.rules.skips if leaves_skips else None
     if stage.blend and not stage.contextual and (apart := stage.marginals.apart) is not None:
-        pairs = apart[encoding.first][:, encoding.first].triu().nonzero()
-        yield findings.ColumnsApart(len(pairs), tuple(pairs[0].tolist()))
+        apart = apart[encoding.first][:, encoding.first]
+        if skips:  # what is left needs no fill
+            apart[skips.signs] &= ~(skips.skipped & skips.levels.isnan()[:, None])
+        if len(pairs := (apart | apart.T).triu().nonzero()):
+            yield findings.ColumnsApart(len(pairs), tuple(pairs[0].tolist()))
     if stage.reference and method != "auto":
         if (count := int(complete_rows(training).sum())) < stage.reference.k:
             yield findings.FewCompleteRows(count, method)
@@ -44,12 +53,21 @@ def inspect(x: Tensor, codes: dict[int, list[float]], fits: Sequence[Fit]) -> It
         if training.limits is None:
             yield from _censoring(training)
         if not stage.contextual:
-            yield from _unpredictable(stage, validation, training)
+            gaps = training.x.isnan()
+            gaps = gaps & ~skips.at_all(training.x) if skips else gaps
+            yield from _unpredictable(stage, validation, training, gaps)
 
 
 def outlying(x: Tensor, training: Training) -> tuple[int, ...]:
     """The columns in which x has cells that the training has set aside."""
     return () if training.x is x else tuple(positions((training.x.isnan() ^ x.isnan()).any(0)))
+
+
+def skipped(skips: Skips | None, left: Tensor) -> Iterator[findings.Skipped]:
+    """`left` is True at the gaps that do not apply."""
+    if skips and (columns := positions(left.any(0))):
+        signs = skips.signs[skips.skipped[:, columns].any(1)].unique().tolist()
+        yield findings.Skipped(columns, signs)
 
 
 def empty_rows(x: Tensor) -> Iterator[Finding]:
@@ -99,8 +117,10 @@ def _censoring(training: Training) -> Iterator[Finding]:
         yield findings.LooksCensored("below" if side > 0 else "above")
 
 
-def _unpredictable(stage: Stage, validation: Validation, training: Training) -> Iterator[Finding]:
-    """The columns with gaps where the hidden cells' fills were not clearly better than the mean."""
+def _unpredictable(
+    stage: Stage, validation: Validation, training: Training, lost: Tensor
+) -> Iterator[Finding]:
+    """The columns with `lost` cells whose hidden cells' fills did not clearly beat the mean."""
     assert stage.blend is not None
     encoding, holdout = training.encoding, validation.holdout
 
@@ -110,8 +130,28 @@ def _unpredictable(stage: Stage, validation: Validation, training: Training) -> 
 
     plain, counts = errors(stage.marginals.mean), holdout.hidden[:, encoding.first].sum(0)
     gains = plain - errors(stage.blend.mean(validation.found))
-    gain, gaps = gains.sum(0), len(training.x) - count_known(training.x)
+    gain, gaps = gains.sum(0), count_true(lost)
     std = (gains.square().sum(0) - gain.square() / counts.clamp_min(1)).clamp_min(0).sqrt()
     least = (2.5 * holdout.copies**0.5 * std).clamp(0.02 * plain.sum(0), 0.25 * plain.sum(0))
-    if columns := positions((gain < least) & (counts >= FEWEST_CELLS) & (gaps > 0)):
+    weak = (gain < least) & (counts >= FEWEST_CELLS) & (gaps > 0)
+    if weak.any() and (columns := positions(weak & ~_correlated(training, weak))):
         yield findings.Unpredictable(columns, int(gaps[columns].sum()))
+
+
+def _correlated(training: Training, asked: Tensor) -> Tensor:
+    """True for the `asked` columns that clearly go with one which most of their gaps' rows have.
+
+    A few hidden cells can miss by chance what all the known ones show.
+    """
+    source = training.encoding.source
+    z, known = training.known_rows(training.first_rows(BLOCK_CELLS // len(source) + 1))
+    own, seen = asked[source].nonzero()[:WIDEST_COVARIANCE, 0], known.double()
+    z = (z - training.moments.mean) * seen
+    pairs, sizes = (
+        seen[:, own].T @ seen,
+        z[:, own].T.square() @ seen * (seen[:, own].T @ z.square()),
+    )
+    explained = (z[:, own].T @ z).square() / sizes.clamp_min(TINY)
+    at_hand = (1 - seen[:, own]).T @ seen > (1 - seen[:, own]).sum(0)[:, None] / 2
+    clear = (explained > CLEAR_SHARE + SURPRISE / pairs) & at_hand
+    return torch.zeros_like(asked).index_fill(0, source[own[clear.any(1)]], True)

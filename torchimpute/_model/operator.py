@@ -33,7 +33,7 @@ class Operands(NamedTuple):
         layout, tensors = parts.flatten(fitted.model)
         header = {"format": saving.FORMAT, "model": layout, "tensors": list(tensors)}
         header["serial"] = uuid.uuid4().hex
-        options = {name: getattr(fitted.options, name) for name in RUNTIME}
+        options = {name: getattr(fitted.options, name) for name in (*RUNTIME, "skips")}
         if fitted.options.in_context:  # only an array's keys, which are positions, reach it
             keys = {"time": fitted.read.time or fitted.options.time, "group": fitted.read.group}
             options |= {"time": True} if fitted.columns else keys

@@ -53,6 +53,18 @@ def fill(batch: Batch, runner: Runner, found: Tensor | None = None) -> Tensor:
     return out
 
 
+def finish(batch: Batch, runner: Runner, filled: Tensor) -> Tensor:
+    """A stage's fills or one draw, as the caller gets them: with any skipped gaps left."""
+    skips = runner.stage.near(filled).rules.skips
+    if skips and leaves_skips(batch, runner):
+        filled = filled.masked_fill(skips.at_all(batch.x, filled.detach()), torch.nan)
+    return filled
+
+
+def leaves_skips(batch: Batch, runner: Runner) -> bool:
+    return (runner.options.skips or batch.skips) == "leave"
+
+
 def sparing_torch(batch: Batch, backend: Backend, censored: bool) -> AbstractContextManager[None]:
     """Where kernels do all the heavy work on these rows, they get torch's threads."""
     plain = batch.keys is None and not censored and batch.x.shape[1] <= WIDEST_COVARIANCE
@@ -72,12 +84,15 @@ def explain(batch: Batch, runners: Sequence[Runner]) -> Explained:
             x.new_full((len(x), stage.reference.k if stage.reference else 1), -1, dtype=torch.long),
             x.new_zeros(len(x), dtype=torch.bool),
         )
-        collect(out, runner.over(partial(_explain, stage), batch._replace(x=x)))
-        x, std = out.values, out.std.add_(std)
-    return out._replace(std=std.masked_fill_(x.isnan(), torch.nan))
+        work = partial(_explain, stage, leaves_skips(batch, runner))
+        collect(out, runner.over(work, batch._replace(x=x)))
+        x, std = finish(batch._replace(x=x), runner, out.values), out.std.add_(std)
+    left = x.isnan()
+    out.alpha.masked_fill_(left, torch.nan)
+    return out._replace(values=x, std=std.masked_fill_(left, torch.nan))
 
 
-def _explain(stage: Stage, chunk: Chunk) -> Explained:
+def _explain(stage: Stage, leaves: bool, chunk: Chunk) -> Explained:
     answer, encoding, x = stage.predict(chunk), stage.encoding, chunk.batch.x
     assert answer.variance is not None
     values, estimated = stage.fill(chunk, answer), stage.rules.to_fill(x)
@@ -89,7 +104,12 @@ def _explain(stage: Stage, chunk: Chunk) -> Explained:
     alpha = (alpha.gather(1, encoding.choose(answer.z)) * encoding.alpha_unit).where(
         estimated, torch.nan
     )
-    fallback = (answer.estimates.unfounded & ~chunk.observed).any(1)
+    unfounded = answer.estimates.unfounded & ~chunk.observed
+    if answer.estimates.predictions[0].neighbors is None:  # or else such gaps get the means
+        unfounded = unfounded & ~stage.marginals.bridged(chunk)
+    if leaves and stage.rules.skips:
+        unfounded = unfounded & ~stage.rules.skips.at(x, values)[:, encoding.source]
+    fallback = unfounded.any(1)
     if stage.blend:  # an estimator that answers alone has its own way with such rows
         fallback = fallback | (estimated & encoding.empty).any(1)
         fallback = fallback if stage.contextual else fallback | x.isnan().all(1)

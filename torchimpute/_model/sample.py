@@ -25,7 +25,7 @@ from .._core.runner import Runner
 from .._core.seeded import mix, to_uniform
 from .._core.stage import Answer, Stage
 from .._runtime.chunks import memory_limit
-from .predict import fill
+from .predict import fill, finish
 
 RANDOM_DONORS, BESIDE_NEIGHBORS = 128, 24  # from the whole column: alone, and with a row's own
 # The random donors' weight, where the neighbours have 1. In a column of few values it is large,
@@ -60,6 +60,8 @@ def sample(batch: Batch, runners: Sequence[Runner], n: int, seed: Tensor, start:
             first += len(seeds)
         if runner is not runners[-1]:
             batch = batch._replace(x=fill(batch, runner))
+    for drawn in out if runner.stage.rules.skips else ():
+        drawn.copy_(finish(batch, runner, drawn))
     return out
 
 

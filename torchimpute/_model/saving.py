@@ -120,9 +120,9 @@ def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Fitted:
     """What the file holds, on the CPU, without running any of it."""
     machine = Options.from_keywords(dict(overrides))
-    if fixed := sorted(overrides.keys() - {*RUNTIME, "add_indicator"}):
+    if fixed := sorted(overrides.keys() - {*RUNTIME, "add_indicator", "skips"}):
         raise TypeError(
-            f"{fixed[0]} was fixed at fit; load can set {', '.join(RUNTIME)}, add_indicator"
+            f"{fixed[0]} was fixed at fit; load can set {', '.join(RUNTIME)}, add_indicator, skips"
         )
     with open(path, "rb") as file:
         try:

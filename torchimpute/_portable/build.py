@@ -42,7 +42,10 @@ def portable(fitted: Fitted, keep_rows: bool = False) -> fx.GraphModule:
 
     def fill(rows: Tensor) -> Tensor:
         chunk = runner.encode(Batch(rows), n_gaps, 0, stage.needs_details)
-        return stage.fill(chunk, stage.predict(chunk))
+        filled, skips = stage.fill(chunk, stage.predict(chunk)), stage.rules.skips
+        if skips and fitted.options.skips == "leave":
+            return filled.masked_fill(skips.at(rows, filled), torch.nan)
+        return filled
 
     # The neighbours' steps depend on the number of rows, so they are traced for one.
     batched = torch.vmap(lambda row: fill(row[None])[0]) if reference else fill

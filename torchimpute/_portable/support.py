@@ -12,12 +12,13 @@ from .._options import RUNTIME, Options
 
 OPTIONS = {
     *RUNTIME, "method", "n_neighbors", "alpha", "weights", "standardize", "bounds", "categorical",
-    "missing_values", "add_indicator", "max_reference", "ordinal", "snap", "keep_rows",
+    "missing_values", "add_indicator", "max_reference", "ordinal", "snap", "keep_rows", "skips",
 }  # fmt: skip
 PARTS = {
     "model", "summary", "stage", "encoding", "log", "ordinals", "scores", "marginals", "blend",
     "calibration", "rules", "support", "mixture", "components", "column_mean",
     "column_neighbors", "factors", "neighbors", "reference", "local_ridge", "rlls", "lls", "knn",
+    "skips",
 }  # fmt: skip
 RULES = {"links", "totals"}  # which only `snap` would apply
 MOST_EQUATIONS = 2**12  # of a row, over all its penalties; `resolve` solves more of them in place

@@ -59,10 +59,11 @@ class Frame(NamedTuple):
     # For writing censored columns: what the options say of each, and the rows that get no fill.
     settings: Sequence[Setting] = ()
     left: Tensor | None = None
+    skips: str = "leave"  # see `Batch`
 
     @property
     def asked(self) -> Batch:
-        return Batch(self.x, self.keys, self.limits)
+        return Batch(self.x, self.keys, self.limits, skips=self.skips)
 
     @property
     def gaps(self) -> Tensor:

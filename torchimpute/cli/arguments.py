@@ -170,7 +170,7 @@ def _add_options(parser: ArgumentParser) -> None:
     for field in fields(Options):
         name, kind = field.name, dict[str, Any]()
         if name in CHOICES:
-            kind["choices"] = CHOICES[name]
+            kind["choices"] = [choice for choice in CHOICES[name] if choice]
         elif isinstance(field.default, bool):
             kind["action"] = BooleanOptionalAction
         else:

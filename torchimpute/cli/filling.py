@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._core.batch import Batch, Keys
+from .._model import inspection
 from .._model.findings import FarReadings
 from .._model.fitted import Fitted
 from .._notices import TableWarning
@@ -41,6 +42,8 @@ class Tally:
     cells: Counter[str] = field(default_factory=Counter)  # the fills in each column
     far: Counter[str] = field(default_factory=Counter)  # its batches with values far from the fit's
     early: int = 0  # gaps that a causal fill has no earlier reading for
+    skipped: Counter[str] = field(default_factory=Counter)  # each column's gaps that do not apply
+    signs: Counter[str] = field(default_factory=Counter)  # the columns that showed it
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(**{name: own + getattr(other, name) for name, own in vars(self).items()})
@@ -97,7 +100,11 @@ class BatchFiller:
         changes = [(n, at, filled[n].take(at).combine_chunks()) for n, at in places if len(at)]
         fallbacks = int((fallback.numpy() & missing.any(1)).sum())
         empty = np.zeros(len(table), bool) if rows.left is None else rows.left.numpy()
-        left, protected = int((wanted & ~missing)[~empty].sum()), int((gaps & ~wanted).sum())
+        unasked = self._count_skipped(rows, values, wanted & ~missing)
+        left, protected = (
+            int((wanted & ~missing & ~unasked)[~empty].sum()),
+            int((gaps & ~wanted).sum()),
+        )
         cells = Counter({name: len(at) for name, at, _ in changes})
         early, left = (left, 0) if self.fitted.options.max_gap is None else (0, left)
         self.tally += Tally(
@@ -110,8 +117,21 @@ class BatchFiller:
         added += [np.full(len(table), self._draw)]
         return BatchFills(changes, dict(zip(self.added, added, strict=False)))
 
+    def _count_skipped(self, rows: frames.Frame, values: Tensor, left: np.ndarray) -> np.ndarray:
+        """True at those of the `left` gaps that do not apply, which it adds to the tally."""
+        if (skipped := self.fitted.skipped(rows.asked, values)) is None:
+            return np.zeros_like(left)
+        skipped &= torch.from_numpy(left)
+        for found in inspection.skipped(self.fitted.model.stages[-1].rules.skips, skipped):
+            self.tally.skipped.update(
+                {self.names[j]: int(skipped[:, j].sum()) for j in found.columns}
+            )
+            self.tally.signs.update(self.names[j] for j in found.signs)
+        return skipped.numpy()
+
     def _solve(self, rows: Batch, start: int) -> tuple[Tensor, ...]:
         """The values, deviations and fallbacks of rows that begin at the file's row `start`."""
+        rows = rows._replace(skips="leave")
         if not self._draw:
             found = self.fitted.explain(rows)
             return found.values, found.std, found.fallback

@@ -27,7 +27,7 @@ from .formats import open_source
 from .formats.npy import ArrayFile
 from .source import Source, bar, resolve
 
-AT_FILL = (*RUNTIME, "add_indicator")  # the options that may differ from a saved model's
+AT_FILL = (*RUNTIME, "add_indicator", "skips")  # the options that may differ from a saved model's
 # The options that name columns, and so wait until the file is open.
 BY_COLUMN = ("categorical", "ordinal", "missing_values", "censored", "time", "group")
 WITH_TIME = ("max_gap", "causal")  # valid only beside `time` or `group`

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from .. import _notices
-from .._model.findings import FarReadings, Finding, RowsLeft
+from .._model.findings import FarReadings, Finding, RowsLeft, Skipped
 from .._tables.columns import (
     FLAGS,
     FREE_TEXT,
@@ -44,6 +44,11 @@ def filled(tally: Tally, names: list[str]) -> list[str]:
         )
     if tally.empty:
         lines += findings([RowsLeft(tally.empty)], names)
+    if tally.skipped:
+        columns, signs = (
+            [j for j, name in enumerate(names) if own[name]] for own in (tally.skipped, tally.signs)
+        )
+        lines += findings([Skipped(columns, signs, tally.skipped.total())], names)
     if tally.kept:
         lines.append(
             f"Left unfilled: {counted(tally.kept, 'cell')} with a formula, merge or declared code."

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from ..columnwise import totals_by
-from ..constants import WIDEST_COVARIANCE
+from ..constants import SURPRISE, WIDEST_COVARIANCE
 from ..parts import Form, Part
 from ..seeded import mix, some_rows, to_uniform, uniforms
 from .support import Support
 
-SURPRISE = 16.0  # minus the log of the chance under which an absence is a rule
 MOST_LINKS = 256
 SCREENED_CELLS = 2**23  # pairs of cells; a link that these rows suggest is checked on them all
 EXAMPLES, CANDIDATES = 8, 64

@@ -15,6 +15,7 @@ from .constants import UnitConstants
 from .heaps import Heaps
 from .links import Links
 from .max_gap import MaxGap
+from .skips import Skips
 from .support import Support
 from .totals import Totals, find_totals
 
@@ -35,6 +36,7 @@ class Rules(Part):
     links: Links | None = None
     totals: tuple[Totals, ...] = ()
     heaps: Heaps | None = None
+    skips: Skips | None = None
 
     def is_consistent(self) -> bool:
         links = self.links is None or (
@@ -106,6 +108,8 @@ class Rules(Part):
             own = None if seeds is None else seeds.flatten()
             means = None if z is None else _expected(encoding, z).expand_as(filled).flatten(0, -2)
             filled = self._conform(given, flat, encoding, own, means).view(filled.shape)
+        if self.skips:
+            filled = self.skips.answered(x, filled)
         if self.side is not None:
             if (limits := batch.limits) is not None:
                 filled = limits.to(x.dtype).where(self.side * (filled - limits) > 0, filled)
