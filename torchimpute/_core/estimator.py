@@ -59,6 +59,7 @@ class Prediction(NamedTuple):
     # From an estimator that holds rows:
     neighbors: Tensor | None = None  # (rows, K or more) among its donors; -1 for none
     distance: Tensor | None = None  # (rows,) to the nearest, as a root mean square over features
+    own: Tensor | None = None  # (rows,) the donor that was left out as the row itself; -1 for none
     levels: tuple[Candidates, ...] = ()  # for each column of many levels
 
 

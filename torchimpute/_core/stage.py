@@ -1,7 +1,7 @@
-"""One pass of the pipeline:  rows -> encoding -> estimators -> blend -> rules -> rows."""
+"""One pass of the pipeline:  encoding -> estimators -> blend -> exact matches -> rules."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -15,6 +15,7 @@ from .donors import Reference
 from .encodings.encoding import Encoding
 from .estimator import NO_VALUE, Chunk, Estimator, Prediction
 from .marginals import Marginals
+from .matches import Found, Matches
 from .networks import Networks
 from .noise import Noise, normal_scores
 from .rules.rules import Rules
@@ -47,6 +48,7 @@ class Stage(parts.Part):
     estimators: tuple[Estimator, ...]  # those without a reach come first
     blend: Blend | None  # None where one estimator answers alone, as it sees fit
     rules: Rules
+    matches: Matches | None = field(default=None, kw_only=True)
 
     def named_sizes(self) -> dict[str, int]:
         estimates = sum(each.n_estimates for each in self.estimators)
@@ -103,7 +105,7 @@ class Stage(parts.Part):
         if x.device == self.encoding.scale.device:
             return self
         if x.device not in self._copies:
-            light = self.replace(estimators=(), blend=None)
+            light = self.replace(estimators=(), blend=None, matches=None)
             with torch.inference_mode(False):
                 self._copies[x.device] = light.to(x.device)
         return self._copies[x.device]
@@ -203,6 +205,8 @@ class Stage(parts.Part):
             neighbors = found.by_neighbors
             variance = calibration(variance, found.strata, neighbors and neighbors.distance)
         variance = torch.where(found.unfounded, self.marginals.variance, variance)
+        if matches := self.matches:
+            z, variance = matches.apply(self._matching(matches, chunk, found), z, variance)
         variance = variance.maximum(calibration.least) if calibration else variance
         answer = self._where_skipped(chunk, Answer(z, variance, found, weights))
         return answer if chunk.batch.draw_seeds is not None else self._choose_levels(answer)
@@ -235,7 +239,15 @@ class Stage(parts.Part):
     @property
     def needs_details(self) -> bool:
         """Whether a fill depends on its variance, as the mean of a log does."""
-        return bool(self.encoding.log or self.encoding.scored)
+        return bool(self.encoding.log or self.encoding.scored or self.matches)
+
+    def _matching(self, matches: Matches, chunk: Chunk, found: Estimates) -> Found:
+        """A row that has lost its own donor is left out of its groups too."""
+        own = found.by_neighbors.own if found.by_neighbors else None
+        if own is None or self.reference is None:
+            return matches.look_up(chunk.batch.x)
+        x = self.reference.values[own].where(own[:, None] >= 0, torch.nan)
+        return matches.look_up(chunk.batch.x, (x, *self.encoding.encode(x)))
 
     def _choose_levels(self, answer: Answer) -> Answer:
         """For a column of many levels: the likeliest one's scores, and its indicator's variance."""
@@ -256,6 +268,6 @@ class Stage(parts.Part):
 def prepared(chunk: Chunk, estimator: Estimator) -> Prediction:
     """The chunk's rows of what an estimator with a reach has predicted."""
     own = chunk.batch.prepared
-    estimates, *rest = (own.get(f"{estimator.name}.{field}") for field in Prediction._fields[:4])
+    estimates, *rest = (own.get(f"{estimator.name}.{name}") for name in Prediction._fields[:4])
     assert estimates is not None
     return Prediction(estimates, rest[0], rest[1], rest[2])

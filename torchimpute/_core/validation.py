@@ -26,6 +26,7 @@ class Validation(NamedTuple):
     found: Estimates
     slots: Tensor  # (rows, features) where each cell went; 0 for the others
     distances: Tensor  # (rows,) to the nearest donor; NaN for a row with no cell to judge by
+    shown: Tensor  # (rows, columns) the rows that were filled
 
     @staticmethod
     def of(runner: Runner, batch: Batch, holdout: Holdout, cells: Tensor) -> "Validation":
@@ -58,7 +59,8 @@ class Validation(NamedTuple):
         predictions = [Prediction(own, variance if has else None) for own, variance, has in each]
         found = Estimates(values, predictions, ~hidden, strata[:, 0] if stage.contextual else None)
         holdout = holdout._replace(truth=truth, hidden=hidden)
-        return Validation(holdout, found, slots, distances.where(tested.any(1), torch.nan))
+        distances = distances.where(tested.any(1), torch.nan)
+        return Validation(holdout, found, slots, distances, batch.x)
 
     def without(self, stage: Stage, dropped: Estimator) -> "Validation":
         """What the stage's other estimators found."""

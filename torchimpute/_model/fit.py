@@ -20,6 +20,7 @@ from . import inspection
 from .constraints import where_empty_rows_stay, with_far_readings, with_final_bounds, with_rules
 from .encoding import plain_training
 from .findings import Finding
+from .match_choice import with_matches
 from .methods import Method, methods
 from .model import Model, Summary
 from .predict import fill
@@ -94,6 +95,8 @@ def fit_stage(method: Method, training: Training) -> inspection.Fit:
     else:
         kind = next(kind for kind in method.estimators if kind.applies(training))
         stage, validation = stage.adding(kind.fit(training, stage)), None
+    if not method.published:
+        stage = with_matches(stage, validation, training)
     for estimator in stage.estimators:
         stage = stage.swapping(estimator.refit(training, stage))
     stage = with_final_bounds(stage, validation, training, method)

@@ -42,7 +42,8 @@ class _Fill(torch.autograd.Function):
             return result.clone()
         found = None
         if reference is not None:
-            found = x.new_empty(len(x), reference.k + reference.edge, dtype=torch.int32)
+            count = reference.k + reference.edge + (batch.own is not None)
+            found = x.new_empty(len(x), count, dtype=torch.int32)
             ctx.batch = batch._replace(prepared={"neighbors": found})
         return fill(batch._replace(x=x.detach()), runner, found)
 

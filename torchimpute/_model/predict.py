@@ -31,9 +31,12 @@ class Explained(NamedTuple):
 
 
 def fill(batch: Batch, runner: Runner, found: Tensor | None = None) -> Tensor:
-    """A copy of the rows with one stage's gaps filled. Their neighbours are written to `found`."""
+    """A copy of the rows with one stage's gaps filled.
+
+    Their neighbours are written to `found`, and after them any donor that is the row itself.
+    """
     stage, kernel = runner.stage, runner.backend.kernels.get("fill")
-    if kernel and (out := kernel(stage, batch.x)) is not None:
+    if kernel and not stage.matches and (out := kernel(stage, batch.x)) is not None:
         return out
 
     def work(chunk: Chunk) -> tuple[Tensor, ...]:
@@ -41,7 +44,8 @@ def fill(batch: Batch, runner: Runner, found: Tensor | None = None) -> Tensor:
         values, by_neighbors = stage.fill(chunk, answer), answer.estimates.by_neighbors
         if found is None or by_neighbors is None or by_neighbors.neighbors is None:
             return (values,)
-        return values, by_neighbors.neighbors.int()
+        own = [] if by_neighbors.own is None else [by_neighbors.own[:, None]]
+        return values, torch.cat([by_neighbors.neighbors, *own], 1).int()
 
     out = batch.x.clone(memory_format=torch.contiguous_format)
     censored = stage.rules.side is not None

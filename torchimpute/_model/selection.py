@@ -86,7 +86,7 @@ class Trial:
 
         A sample of the donors has few of the near copies that all of them would have.
         """
-        holdout, found, slots, distances = self.validation
+        holdout, found, slots, distances, _ = self.validation
         closest = distances < quantiles(distances[:, None], CLOSEST)[0]
         cells = torch.zeros_like(holdout.hidden).scatter_(0, slots[closest], True) & holdout.hidden
         errors = [

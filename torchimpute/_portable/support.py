@@ -18,7 +18,7 @@ PARTS = {
     "model", "summary", "stage", "encoding", "log", "ordinals", "scores", "marginals", "blend",
     "calibration", "rules", "support", "mixture", "components", "column_mean",
     "column_neighbors", "factors", "neighbors", "reference", "local_ridge", "rlls", "lls", "knn",
-    "skips",
+    "skips", "matches", "levels",
 }  # fmt: skip
 RULES = {"links", "totals"}  # which only `snap` would apply
 MOST_EQUATIONS = 2**12  # of a row, over all its penalties; `resolve` solves more of them in place

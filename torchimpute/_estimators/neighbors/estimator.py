@@ -58,14 +58,17 @@ class Neighbors(Estimator):
             search = reference.search(chunk.backend, spare=batch.own is not None)
             found = search(chunk.z.detach(), weights, gaps, chunk.memory)
             found = found if batch.own is None else without_own_row(found, chunk, reference)
+        own = None
+        if batch.own is not None:
+            found, own = found[:, :-1], found[:, -1].long()
         if lacking := reference.k + reference.edge - found.shape[1]:  # a spare one is cut off
             found = torch.nn.functional.pad(found, (0, lacking), value=-1)
-        return Query.of(chunk, weights, found.long(), reference)
+        return Query.of(chunk, weights, found.long(), reference)._replace(own=own)
 
     def predict(self, chunk: Chunk) -> Prediction:
         query, local = self.search(chunk), self.local
         prediction = chunk.backend.kernel(local.name, type(local).predict)(local, query)
-        prediction = prediction._replace(neighbors=query.neighbors)
+        prediction = prediction._replace(neighbors=query.neighbors, own=query.own)
         if not chunk.detailed:
             return prediction
         return prediction._replace(distance=_distance(query), levels=self._levels(chunk, query))

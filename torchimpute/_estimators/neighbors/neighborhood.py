@@ -27,6 +27,7 @@ class Query(NamedTuple):
     memory: int
     reference: Reference
     backend: Backend
+    own: Tensor | None = None  # as in `Prediction`
 
     @staticmethod
     def of(chunk: Chunk, weights: Tensor, neighbors: Tensor, reference: Reference) -> "Query":

@@ -11,14 +11,15 @@ NEAREST = 4  # donors that are compared with the row; one that equals it is at d
 
 
 def without_own_row(found: Tensor, chunk: Chunk, reference: Reference) -> Tensor:
-    """The neighbours that were `found`, with each row's own put last as -1."""
+    """The neighbours that were `found` without each row's own, and then that one or -1."""
     assert chunk.batch.own is not None
     own = chunk.batch.own[:, None]
     itself = reference.rows[found] == own
     copy = _unmasked_copy(found[:, :NEAREST], chunk, reference)
     itself[:, :NEAREST] |= copy & (own == UNKNOWN_ROW)
     itself &= found >= 0
-    return found.masked_fill(itself, -1).gather(1, itself.byte().argsort(dim=1, stable=True))
+    others = found.masked_fill(itself, -1).gather(1, itself.byte().argsort(dim=1, stable=True))
+    return torch.cat([others, found.masked_fill(~itself, -1).amax(1, keepdim=True)], 1)
 
 
 def _unmasked_copy(found: Tensor, chunk: Chunk, reference: Reference) -> Tensor:
