@@ -11,6 +11,7 @@ from torchimpute._core.encodings.encoding import fit_encoding
 from torchimpute._core.estimator import Chunk
 from torchimpute._core.holdout.holdout import Holdout
 from torchimpute._core.holdout.runs import runs
+from torchimpute._core.readings import Readings
 from torchimpute._core.rules.constants import UnitConstants
 from torchimpute._core.rules.rules import Rules
 from torchimpute._core.runner import Runner
@@ -147,9 +148,9 @@ def test_timeline_counts_holes_and_pools_repeats():
     keys = keyed(torch.zeros(7, dtype=torch.long), doubles([70, 0, 10, NAN, 20, 20, 60]))
     z = doubles([8, 1, 0, 0, 0, 0, 0])[:, None]
     line = Timeline.of(keys, usual_step(keys))
-    back, ahead = line.distances(z != 0)
-    assert back[:, 0].tolist() == [0, 0, 1, torch.inf, 2, 2, 6]
-    assert ahead[:, 0].tolist() == [0, 0, 6, torch.inf, 5, 5, 1]
+    back, ahead = Readings.of(line.seen(z != 0).T, line, 100, causal=False).sides
+    assert back.steps[0, line.point].tolist() == [7, torch.inf, 1, torch.inf, 2, 2, 6]
+    assert ahead.steps[0, line.point].tolist() == [torch.inf, 7, 6, torch.inf, 5, 5, 1]
     steps, time = line.run_lengths(z != 0, 10.0, causal=False)
     assert steps[:, 0].tolist() == [0, 0, 6, 1, 6, 6, 6]
     assert time[:, 0].tolist() == [0, 0, 60, 10, 60, 60, 60]

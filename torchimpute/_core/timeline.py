@@ -77,15 +77,6 @@ class Timeline(NamedTuple):
         line = values.gather(0, before).lerp(values.gather(0, after), share.to(values.dtype))
         return line.where(found, 0.0), found
 
-    def distances(self, observed: Tensor) -> tuple[Tensor, Tensor]:
-        """Steps back, and steps ahead, to the column's nearest value; (rows, features), or inf."""
-        step = self.step.double()
-        back, ahead = (
-            (step[side] - step[:, None]).abs_().masked_fill_(side < 0, torch.inf)[self.point]
-            for side in self.nearest(self.seen(observed))
-        )
-        return back, ahead
-
     def run_lengths(self, observed: Tensor, usual: float, causal: bool) -> tuple[Tensor, Tensor]:
         """The length of the run of gaps around each cell, in steps and in the stamps' unit.
 

@@ -5,7 +5,6 @@ from torch import Tensor
 
 WINDOW = 2**13  # candidates for one column, the nearest by position; keeps the cost linear
 BLOCK = 128  # columns for each product
-FAN = 16  # candidates in a group
 CLOSEST = 1e-9  # a share of unexplained variance below this counts as an exact copy
 
 
@@ -23,9 +22,9 @@ def nearest_columns(filled: Tensor, n_neighbors: int) -> tuple[Tensor, Tensor]:
     squares, neighbors = [], []
     for start in range(0, width, BLOCK):
         first = max(0, min(start - WINDOW // 2, width - WINDOW))
-        block = (unit[first : first + WINDOW] @ unit[start : start + BLOCK].T).square_()
-        block.diagonal(first - start).zero_()  # a column is not its own neighbour
-        found, places = _largest(block, min(n_neighbors + 1, width))
+        block = (unit[start : start + BLOCK] @ unit[first : first + WINDOW].T).square_()
+        block.diagonal(start - first).zero_()  # a column is not its own neighbour
+        found, places = block.topk(min(n_neighbors + 1, width))
         squares.append(found)
         neighbors.append(places + first)
     square = torch.cat(squares)
@@ -35,17 +34,3 @@ def nearest_columns(filled: Tensor, n_neighbors: int) -> tuple[Tensor, Tensor]:
     weights, edge = closeness[:, :-1] - closeness[:, -1:], closeness[:, -1:]
     total = weights.sum(1, keepdim=True) + 1e-6 * edge + CLOSEST**2
     return torch.cat(neighbors)[:, :-1], weights / total
-
-
-def _largest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`values.T.topk(k)`, faster: the k largest lie in the k groups with the largest maxima."""
-    groups = len(values) // FAN
-    if groups < 2 * k:
-        return values.T.topk(k)
-    whole = FAN * groups
-    chosen = values[:whole].unflatten(0, (FAN, groups)).amax(0).T.topk(k, sorted=False).indices
-    starts = torch.arange(0, whole, groups, device=values.device)
-    rest = torch.arange(whole, len(values), device=values.device).expand(len(chosen), -1)
-    members = torch.cat([(chosen[:, None] + starts[:, None]).flatten(1), rest], 1)
-    largest, which = values.T.gather(1, members).topk(k)
-    return largest, members.gather(1, which)

@@ -13,51 +13,43 @@ from torch import Tensor
 
 from ..._core.backend import Backend
 from ..._core.batch import Keys
-from ..._core.estimator import Chunk, Estimator, Prediction
 from ..._core.holdout.holdout import HIDDEN_SHARE
-from ..._core.noise import Noise
 from ..._core.parts import Form
-from ..._core.stage import Answer, Stage
-from ..._core.timeline import Timeline, some_stretches, usual_step
+from ..._core.readings import Readings
+from ..._core.stage import Stage
+from ..._core.timeline import Timeline, some_stretches
 from ..._core.training import Training
-from ..feature_groups import LARGEST_GROUP, related_features, varied_features, widened
+from ..feature_groups import LARGEST_GROUP, related_features
 from .autoregression import improve, random_walk
+from .base import Temporal
 from .cycles import Cycle, seasonal_lags
-from .paths import paths_of
-from .scales import EDGES, Scales, remoteness_at
+from .scales import EDGES, remoteness
 from .shared import SharedPath
 from .smoother import Grid, forecast, smooth
 from .spikes import find_spikes, step_changes
-from .tiles import MOST_CELLS, Tiling
+from .tiles import MOST_CELLS
 
-TRIAL_PASSES, PASSES, REFIT_PASSES = 2, 2, 2
-MILDER = 4.0  # see `Scales.milder`
+PASSES = 2  # of EM in each round. `fit` takes two rounds, and `refit` one more
 # The order and the largest group, from the richest model down. The solver's work is about
 # gaps · (order · group)², and the first is taken that stays under MOST_WORK.
 SIZES = ((3, 48), (3, LARGEST_GROUP), (2, LARGEST_GROUP))
 MOST_WORK = 1e9
 STEPS_PER_TERM = 20
-SURVEY_CELLS = 2**19  # to find the log transform and the cycle
 FIT_STEPS = 2**13  # to fit the autoregression
 SHARED_UNITS = 200
 
 
 @dataclass(frozen=True, eq=False)
-class AlongTime(Estimator):
+class AlongTime(Temporal):
     name = "along_time"
     n_estimates = 2
 
-    features: Annotated[Tensor, Form("varied", below="features")]  # those that it models
-    causal: bool
-    step: float  # the usual time between stamps
-    tiling: Tiling
-    lags: tuple[int, ...]  # steps back to the same point of nearby cycles
     roughness: Annotated[Tensor, Form("varied")]  # the variance of one step's change in z
-    scales: Scales
     cycle: Cycle
     shared: SharedPath
-    groups: Annotated[tuple[Tensor, ...], Form(None, below="varied")]  # are modelled together
-    # Each group's autoregression: where the shared path is not known, and of what it leaves.
+    groups: Annotated[tuple[Tensor, ...], Form(None, below="varied")]  # of related features
+    # Each group's autoregression: of the series itself, and of the series less the shared path.
+    # The second is used at the stamps that the path covers.
     plain: Annotated[tuple[Tensor, ...], Form(None, None, None)] = ()
     relative: Annotated[tuple[Tensor, ...], Form(None, None, None)] = ()
     anchor: float = 1e-3  # see `smooth`
@@ -74,118 +66,63 @@ class AlongTime(Estimator):
         )
         return whole and len(self.edges) == 4
 
-    def named_sizes(self) -> dict[str, int]:
-        return {"varied": len(self.features), "inputs": len(self.features)}
-
-    @property
-    def reach(self) -> float:
-        return (self.tiling.length + self.tiling.margin) * self.step
-
     @classmethod
     def applies(cls, training: Training) -> bool:
-        keys = training.batch.keys
-        return keys is not None and keys.stamp is not None and not training.options.is_stepwise
+        return super().applies(training) and not training.options.is_stepwise
 
     @classmethod
     def fit(cls, training: Training, stage: Stage) -> Self:
-        keys, causal = training.keys, training.options.causal
-        features, step = varied_features(training.encoding), usual_step(keys)
-        rows = some_stretches(keys, step, max(1024, SURVEY_CELLS // len(features)), 2**14)
-        line = Timeline.of(keys.take(rows), step)
-        x, seen = line.pool(training.z[rows][:, features], training.shown[rows][:, features])
-        scales, seen = Scales.fit(x, seen, line, causal)
-        y = scales.forward(x)
-        cycle = Cycle.fit(y, seen, line, step, keys.clock)
-        tiling = Tiling.fit(keys, line, step, cycle.period)
-        order, largest = _size(training.known[:, features], line)
+        common, (line, x, seen, period) = cls.fit_common(training)
+        y, width = common.scales.forward(x), x.shape[1]
+        order, largest = _size(training.known[:, common.features], line)
+        if width > LARGEST_GROUP < largest:  # the lags would double a wide group's regressors
+            common = common.replace(lags=())
         model = cls(
-            features=features,
-            causal=causal,
-            step=step,
-            tiling=tiling,
-            lags=()
-            if len(features) > LARGEST_GROUP < largest
-            else tiling.lags(cycle.period, causal),
+            **vars(common),
             roughness=step_changes(x, seen, line).square().nanmean(0).nan_to_num(2.0),
-            scales=scales,
-            cycle=cycle,
-            shared=SharedPath(x.new_empty(0), x.new_empty(0, len(features))),
+            cycle=Cycle.fit(y, seen, line, period, common.step, training.keys.clock),
+            shared=SharedPath(x.new_empty(0), x.new_empty(0, width)),
             groups=related_features(step_changes(y, seen, line).nan_to_num(), largest),
         )
-        model = model._learn(training, training.shown, TRIAL_PASSES, order)
-        # The likeliest log may serve the large values badly, so the hidden cells have a say.
-        if (scales.log.unit < scales.bounds[1] - scales.bounds[0]).any():
-            scales = scales.milder(MILDER, x.where(seen, torch.nan))
-            other = model.replace(
-                scales=scales, cycle=Cycle.fit(scales.forward(x), seen, line, step, keys.clock)
-            )
-            other = other.replace(plain=(), relative=())._learn(
-                training, training.shown, TRIAL_PASSES, order
-            )
-            model = other if other._error(training) < model._error(training) else model
-        return model._learn(training, training.shown, PASSES)
+        return model._learn(training, training.shown, order)._learn(training, training.shown)
 
     def refit(self, training: Training, stage: Stage) -> Self:
-        return self._learn(training, training.known, REFIT_PASSES)
+        return self._learn(training, training.known)
 
-    def predict(self, chunk: Chunk) -> Prediction:
-        """The autoregression's fills and straight lines."""
-        whole, observed = Timeline.of(chunk.keys, self.step), chunk.observed[:, self.features]
-        values, known = whole.pool(chunk.z[:, self.features], observed)
-        estimates = values.new_zeros(len(values), 2, len(self.features))
-        variance = values.new_zeros(values.shape)
-        for points, home, line in self.tiling.batches(whole, chunk, self.step, self.causal):
-            found = self._fill(values[points], known[points], line)
-            estimates[points[home]], variance[points[home]] = (part[home] for part in found)
-        remoteness = torch.cat([self._remoteness(part, whole) for part in observed.split(2, 1)], 1)
-        parts = estimates[whole.point], variance[whole.point], remoteness
-        estimates, variance, remoteness = (
-            widened(t, self.features, chunk.z.shape[1]) for t in parts
-        )
-        return Prediction(estimates, variance.detach(), remoteness=remoteness)
-
-    def noise(self, chunk: Chunk, answer: Answer) -> Noise:
-        return paths_of(chunk, answer, self.step, self.causal)
+    def fill(self, x: Tensor, seen: Tensor, line: Timeline, detailed: bool) -> dict[str, Tensor]:
+        around = Readings.of(seen.T.contiguous(), line, self.tiling.margin, self.causal)
+        seen = seen & ~find_spikes(x.detach(), seen, line, self.scales.spike, self.causal)
+        covered = self.shared.covers(line.stamp, self.step)
+        mean, variance = torch.zeros_like(x), torch.zeros_like(x)
+        for relative, where in ((True, covered), (False, ~covered)):
+            if where.any():
+                fills = self._regress(x, seen, line, relative)
+                mean[where], variance[where] = (part[where] for part in fills)
+        straight, found = line.interpolate(x, seen, self.causal)
+        mean = self.scales.restrain(mean, straight)
+        # A gap beside a reading at its own stamp differs from it by about a step.
+        variance = variance.where(~seen, self.roughness / 2)
+        return {
+            "estimates": torch.stack([mean, straight.where(found, mean)], 1),
+            "variance": variance.detach(),
+            "remoteness": remoteness(around, self.edges),
+        }
 
     def cells(self, n_gaps: int, n_draws: int, backend: Backend) -> int:
         return 8 * n_gaps
 
-    def _remoteness(self, observed: Tensor, line: Timeline) -> Tensor:
-        back, ahead = line.distances(observed)
-        back.masked_fill_(back > self.tiling.margin, torch.inf)
-        ahead.masked_fill_((ahead > self.tiling.margin) | self.causal, torch.inf)
-        return remoteness_at(1 / (1 / back + 1 / ahead), self.edges)
-
-    def _error(self, training: Training) -> float:
-        """The mean over features of the log of their hidden cells' mean error."""
-        rows = training.holdout.rows
-        z, shown = training.z[rows], training.shown[rows]
-        chunk = Chunk(
-            training.batch.take(rows),
-            z * shown,
-            shown,
-            training.encoding,
-            z.shape[1],
-            2**28,
-            training.backend,
-        )
-        hidden = (training.known[rows] & ~shown)[:, self.features]
-        errors = (self.predict(chunk).estimates[:, 0] - z)[:, self.features].abs() * hidden
-        return float((errors.sum(0) + 1e-3).log() @ hidden.sum(0).double())
-
-    def _learn(self, training: Training, observed: Tensor, passes: int, order: int = 0) -> Self:
-        """Learn the shared path anew, and carry on fitting the autoregression, or begin one."""
+    def _learn(self, training: Training, observed: Tensor, order: int = 0) -> Self:
+        """Fit the shared path anew, and improve the autoregression or begin one of this order."""
         model, z, keys = self, training.z, training.keys
         panel = keys.clock.kind != "order" and (keys.unit != keys.unit[0]).any()
-        # The path has a point for each stamp. A network does its work, and on later rows too.
+        # The path holds a value for each stamp, which keep_rows=False forbids. A network does
+        # the same job, and on later rows too.
         if panel and training.options.keep_rows is not False and not training.networks:
             model = self.replace(shared=self._shared_path(z, observed, keys))
         rows = some_stretches(keys, self.step, FIT_STEPS, FIT_STEPS // 8)
         x, seen, line = self._points(z, observed, keys, rows)
-        plain = model._improve(x, seen, line, False, passes, order)
-        relative = (
-            model._improve(x, seen, line, True, passes, order) if len(model.shared.stamps) else ()
-        )
+        plain = model._improve(x, seen, line, False, order)
+        relative = model._improve(x, seen, line, True, order) if len(model.shared.stamps) else ()
         return model.replace(plain=plain, relative=relative)
 
     def _points(
@@ -212,34 +149,18 @@ class AlongTime(Estimator):
         return SharedPath.fit(y, seen, line, self.step)
 
     def _improve(
-        self, x: Tensor, seen: Tensor, line: Timeline, relative: bool, passes: int, order: int
+        self, x: Tensor, seen: Tensor, line: Timeline, relative: bool, order: int
     ) -> tuple[Tensor, ...]:
         y, seen, _ = self._residuals(x, seen, line, relative)
         variance = step_changes(y, seen, line).square().nanmean(0).nan_to_num(1.0)
         known, weights = self.relative if relative else self.plain, []
         for index, group in enumerate(self.groups):
             grid, _ = self._grid(y[:, group], seen[:, group], line)
-            grid = grid.without_outages() if len(group) > LARGEST_GROUP and order else grid
             start = known[index] if known else random_walk(grid, variance[group], order)
-            # A few rough hours would set a wide group's slopes, and a few rough units a panel's.
+            # Or a few rough steps would decide a wide group's slopes, or a few units a panel's.
             robust = len(group) > LARGEST_GROUP or len(self.shared.stamps) > 0
-            weights.append(improve(grid, start, self.anchor, passes, robust))
+            weights.append(improve(grid, start, self.anchor, PASSES, robust))
         return tuple(weights)
-
-    def _fill(self, x: Tensor, seen: Tensor, line: Timeline) -> tuple[Tensor, Tensor]:
-        """Both estimates of these points, and the variance."""
-        seen = seen & ~find_spikes(x.detach(), seen, line, self.scales.spike, self.causal)
-        covered = self.shared.covers(line.stamp, self.step)
-        mean, variance = torch.zeros_like(x), torch.zeros_like(x)
-        for relative, where in ((True, covered), (False, ~covered)):
-            if where.any():
-                fills = self._regress(x, seen, line, relative)
-                mean[where], variance[where] = (part[where] for part in fills)
-        straight, found = line.interpolate(x, seen, self.causal)
-        mean = self.scales.restrain(mean, straight)
-        # A gap beside a reading at its own stamp differs from it by about a step.
-        variance = variance.where(~seen, self.roughness / 2)
-        return torch.stack([mean, straight.where(found, mean)], 1), variance
 
     def _regress(
         self, x: Tensor, seen: Tensor, line: Timeline, relative: bool
@@ -253,9 +174,8 @@ class AlongTime(Estimator):
             fills = (forecast if self.causal else smooth)(grid, weights, self.anchor)
             mean[:, group], variance[:, group] = (part[place] for part in fills)
         deviation = variance.detach().clamp(0, 1 / self.anchor).sqrt()
-        return self.scales.backward(mean + expected), self.scales.variance(
-            mean + expected, deviation
-        )
+        mean = mean + expected
+        return self.scales.backward(mean), self.scales.variance(mean, deviation)
 
     def _residuals(
         self, x: Tensor, seen: Tensor, line: Timeline, relative: bool

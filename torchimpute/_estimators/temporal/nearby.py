@@ -18,22 +18,18 @@ from torch import Tensor
 from ..._core.backend import Backend
 from ..._core.columnwise import quantiles, totals_by
 from ..._core.constants import FEWEST_CELLS, PRIOR_CELLS
-from ..._core.estimator import Chunk, Estimator, Prediction
 from ..._core.holdout.runs import copy_runs, runs_of
-from ..._core.noise import Noise
 from ..._core.parts import Form
 from ..._core.profiles import Profile, nearby_cycles
 from ..._core.readings import Readings
-from ..._core.stage import Answer, Stage
-from ..._core.timeline import Timeline, usual_step
+from ..._core.stage import Stage
+from ..._core.timeline import Timeline
 from ..._core.training import Training
-from ..feature_groups import varied_features, widened
-from .cycles import find_periods
+from .base import Temporal
 from .partners import Partners
-from .paths import paths_of
-from .scales import Scales, remoteness_at
+from .periods import calendar_periods
+from .scales import remoteness
 from .spikes import find_spikes
-from .tiles import Tiling
 from .weights import fit_weights
 
 EXAMPLES = 2**16  # hidden cells that are enough
@@ -50,15 +46,9 @@ class Masking(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Nearby(Estimator):
+class Nearby(Temporal):
     name = "nearby"
 
-    features: Annotated[Tensor, Form("varied", below="features")]  # those that it models
-    causal: bool
-    step: float  # the usual time between stamps
-    tiling: Tiling
-    scales: Scales
-    lags: tuple[int, ...]  # steps back to the same point of nearby cycles
     roughness: Annotated[Tensor, Form(2, "varied")]  # see `_local_roughness`
     # Of an error, at the usual roughness; for each class, without a partner and with one.
     deviation: Annotated[Tensor, Form("varied", "strata of distance")]
@@ -69,60 +59,27 @@ class Nearby(Estimator):
     edges: tuple[float, ...] = (0.6, 1.1, 2.1, 4.1, 8.1, 16.1, 1e9)  # between those classes
 
     def named_sizes(self) -> dict[str, int]:
-        sizes = dict.fromkeys(("varied", "inputs", "series"), len(self.features))
-        return sizes | {"strata of distance": 2 * len(self.edges) + 2}
+        own = {"series": len(self.features), "strata of distance": 2 * len(self.edges) + 2}
+        return super().named_sizes() | own
 
     def is_consistent(self) -> bool:
         terms = [5 + 3 * len(self.profiles) + 2 * bool(self.lags), 3][: 1 + bool(self.partners)]
         return list(map(len, self.weights)) == terms and len(self.widths) == 3
 
-    @property
-    def reach(self) -> float:
-        return (self.tiling.length + self.tiling.margin) * self.step
-
-    @classmethod
-    def applies(cls, training: Training) -> bool:
-        return training.batch.keys is not None and training.batch.keys.stamp is not None
-
     @classmethod
     def fit(cls, training: Training, stage: Stage) -> "Nearby":
-        rows, causal = training.holdout.rows, training.options.causal
-        features, step = varied_features(training.encoding), usual_step(training.keys)
-        line = Timeline.of(training.keys.take(rows), step)
-        x, seen = line.pool(training.z[rows][:, features], training.shown[rows][:, features])
-        scales, seen = Scales.fit(x, seen, line, causal)
-        periods = find_periods(scales.forward(x), seen, line, step, training.keys.clock)
-        period = round(periods[0] / step) if periods else 0
-        tiling = Tiling.fit(training.keys, line, step, period)
-        lags = tiling.lags(period, causal)
-        model = cls(features, causal, step, tiling, scales, lags, scales.bounds, scales.bounds)
+        (common, sample), clock = cls.fit_common(training), training.keys.clock
+        main, step = sample.period * common.step, common.step
+        others = [p for p in calendar_periods(sample.line, step, clock) if abs(p - main) > step / 2]
         # A row's number does not tell the phase in another call.
-        periods = [] if training.keys.clock.kind == "order" else periods
-        return model._learn(training, periods)
-
-    def predict(self, chunk: Chunk) -> Prediction:
-        whole = Timeline.of(chunk.keys, self.step)
-        x, seen = whole.pool(chunk.z[:, self.features], chunk.observed[:, self.features])
-        out = [x.new_zeros(x.shape), 0 * seen.byte()]
-        out += [x.new_zeros(x.shape), x.new_ones(x.shape)] if chunk.detailed else []
-        for points, home, line in self.tiling.batches(whole, chunk, self.step, self.causal):
-            found = self._fill(x[points], seen[points], line, chunk.detailed)
-            for table, part in zip(out, found, strict=True):
-                table[points[home]] = part[home]
-        estimate, remoteness, *details = (
-            widened(part[whole.point], self.features, chunk.z.shape[1]) for part in out
-        )
-        variance, spread = details or (None, None)
-        return Prediction(estimate[:, None], variance, remoteness=remoteness, spread=spread)
-
-    def noise(self, chunk: Chunk, answer: Answer) -> Noise:
-        return paths_of(chunk, answer, self.step, self.causal)
+        periods = [main, *others] if main and clock.kind != "order" else others
+        unset = sample.x.new_empty(0)
+        return cls(**vars(common), roughness=unset, deviation=unset)._learn(training, periods)
 
     def cells(self, n_gaps: int, n_draws: int, backend: Backend) -> int:
         return (8 + 6 * n_draws) * n_gaps
 
-    def _fill(self, x: Tensor, seen: Tensor, line: Timeline, detailed: bool) -> list[Tensor]:
-        """The estimates and remoteness, then any variance and spread; each of x's shape."""
+    def fill(self, x: Tensor, seen: Tensor, line: Timeline, detailed: bool) -> dict[str, Tensor]:
         y, around = self._read(x, seen, line)
         straight, stratum = around.line(y), self._stratum(around)
         mean = _weigh(straight, self._terms(y, straight, around), self.weights[0], stratum)
@@ -134,11 +91,11 @@ class Nearby(Estimator):
         estimate = self.scales.restrain(
             self.scales.backward(mean), self.scales.backward(straight.T)
         )
-        remoteness = remoteness_at(around.distance.masked_fill(around.seen, 0).T)
-        if not detailed:
-            return [estimate, remoteness]
-        variance = self.scales.variance(mean, self.deviation.gather(1, stratum).T)
-        return [estimate, remoteness, variance, self._local_roughness(y, around).T]
+        found = {"estimates": estimate[:, None], "remoteness": remoteness(around)}
+        if detailed:
+            found["variance"] = self.scales.variance(mean, self.deviation.gather(1, stratum).T)
+            found["spread"] = self._local_roughness(y, around).T
+        return found
 
     def _read(self, x: Tensor, seen: Tensor, line: Timeline) -> tuple[Tensor, Readings]:
         """y, with 0 at the gaps."""

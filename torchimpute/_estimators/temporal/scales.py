@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._core.columnwise import moments, quantiles
 from ..._core.encodings.log_transform import LogTransform
 from ..._core.parts import Form, Part
+from ..._core.readings import Readings
 from ..._core.timeline import Timeline
 from .log_choice import logs_by_changes
 from .spikes import find_spikes, spike_limits
@@ -46,15 +47,6 @@ class Scales(Part):
         bounds = torch.stack([2 * low - lower, 2 * high - upper])  # a pile at an end stays
         return cls(spike, bounds, log, centre, scale.where(scale > 1e-9, 1 / log.unit)), seen
 
-    def milder(self, factor: float, x: Tensor) -> Self:
-        """With logs that bend less, on x, which has NaN at its gaps."""
-        log = self.log
-        log = log.replace(shift=log.shift - (factor - 1) * log.unit, unit=factor * log.unit)
-        centre, scale, _ = moments(log.forward(x))
-        return self.replace(
-            log=log, centre=centre, scale=scale.where(scale > 1e-9 / factor, 1 / log.unit)
-        )
-
     def forward(self, x: Tensor) -> Tensor:
         return (self.log.forward(x) - self.centre) / self.scale
 
@@ -73,7 +65,7 @@ class Scales(Part):
         return mean.clamp(self.bounds[0] - slack, self.bounds[1] + slack)
 
 
-def remoteness_at(distance: Tensor, edges: tuple[float, ...] = EDGES) -> Tensor:
-    """By 1 / (1 / steps back + 1 / steps ahead) to a value: a random walk's variance there."""
-    distance = distance.contiguous()
+def remoteness(around: Readings, edges: tuple[float, ...] = EDGES) -> Tensor:
+    """Each cell's class of distance to a reading, for the blend; (points, features)."""
+    distance = around.distance.masked_fill(around.seen, 0).T.contiguous()
     return torch.bucketize(distance, distance.new_tensor(edges)).byte() + distance.isinf()

@@ -14,7 +14,6 @@ from torch import Tensor
 from ..._core.columnwise import running_sum
 from ..._core.linalg.banded import factor_tridiagonal, solve_tridiagonal
 from ..._core.linalg.cholesky import inverse_root
-from ..._core.timeline import ends
 
 
 class Grid(NamedTuple):
@@ -30,15 +29,6 @@ class Grid(NamedTuple):
         """v[t] for each step, with 0 for lags from before its stretch; (steps, terms)."""
         lags = [self.values.roll(k, 0) * (self.age >= k)[:, None] for k in range(order + 1)]
         return torch.cat([*lags, self.inputs], 1)
-
-    def without_outages(self) -> "Grid":
-        """Cut at the steps that lack most features, which teach little and make the band wide."""
-        counts = self.seen.sum(1)
-        kept = 2 * counts > counts.median()
-        first, last = ends(((self.age == 0) | ~kept.roll(1))[kept])
-        index = torch.arange(len(first), device=first.device)
-        parts = self.values[kept], self.seen[kept], self.inputs[kept], index - first, last - index
-        return Grid(*parts) if len(first) else self
 
 
 class System(NamedTuple):
