@@ -15,10 +15,9 @@ formula = "target ~ age + C(sex) + bmi + bp"
 
 imputer = torchimpute.Imputer().fit(frame)  # the outcome too, or the slopes would shrink
 fits = [smf.ols(formula, completed).fit() for completed in imputer.sample(frame, 20)]
-pooled = torchimpute.pool(
-    [fit.params for fit in fits], [fit.bse**2 for fit in fits], df=fits[0].df_resid
-)
+pooled = torchimpute.pool(fits)
 print(pooled)
+print("Age and sex together:", pooled.test(["age", "C(sex)[T.2.0]"]))
 torchimpute.plot_draws(imputer, frame, "draws.png", ["sex", "bmi", "s4", "target"])
 
 print("\nWithout gaps:", smf.ols(formula, whole).fit().params.round(3).to_string(), sep="\n")
