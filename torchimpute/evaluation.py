@@ -15,7 +15,6 @@ from ._core.batch import Batch, Clock, Keys
 from ._core.columnwise import moments
 from ._core.holdout import copy_masking, runs, simple
 from ._core.holdout.holdout import Holdout
-from ._estimators.censored.checks import raise_limit
 from ._model.findings import Finding
 from ._model.fitted import learn
 from ._options import Options, documents_options
@@ -220,7 +219,7 @@ def _choose_cells(
 def _past_a_raised_limit(table: Tensor, side: Tensor, share: float, seed: int) -> Holdout:
     """Hide the values nearest to the limit in censored columns, and as "alike" does elsewhere."""
     holdout = copy_masking.alike(table, share, len(table), seed, empty_rows=False)
-    beyond, _ = raise_limit(holdout.truth, side, share)
+    beyond, _ = simple.raise_limit(holdout.truth, side, share)
     return holdout._replace(hidden=beyond.where((side != 0) & beyond.any(0), holdout.hidden))
 
 

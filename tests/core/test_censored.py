@@ -12,14 +12,15 @@ from torchimpute._core.batch import Batch, Clock, Keys, Limits
 from torchimpute._core.encodings.encoding import fit_encoding
 from torchimpute._core.estimator import Chunk
 from torchimpute._core.holdout.holdout import Holdout
+from torchimpute._core.holdout.simple import raise_limit
 from torchimpute._core.linalg.factors import Factors
 from torchimpute._core.linalg.gaussian import Normal, Sites
 from torchimpute._core.seeded import mix
 from torchimpute._core.training import Training
-from torchimpute._estimators.censored.checks import looks_censored, raise_limit
 from torchimpute._estimators.censored.detection import Detection
 from torchimpute._estimators.censored.encoding import moderate
 from torchimpute._estimators.censored.estimator import Censored
+from torchimpute._estimators.censored.recognition import looks_censored
 from torchimpute._estimators.censored.tail import Tail
 from torchimpute._estimators.censored.unit_effects import UnitEffects
 from torchimpute._options import Options

@@ -18,7 +18,7 @@ from .seeded import mix
 from .timeline import Timeline, look_up, named_units, usual_step
 
 LARGEST_NETWORK = 32
-FEWEST_STEPS = 64  # that a unit usually has; fewer could not tell how it moves with each other one
+FEWEST_STEPS = 64  # for each unit, on average; fewer could not show how the units correlate
 SKETCH = 2048  # numbers that stand for a unit's changes
 SKETCHED_COLUMNS = 16
 DAY = 86400.0
@@ -30,20 +30,22 @@ class Networks(Part):
     name = "networks"
 
     origin: float  # the stamp of one step
-    # Stamps are rounded to steps of this length. With 0 they are not, so that no reading of a
-    # moment later can inform a causal fill.
+    # Stamps are rounded to steps of this length. With `causal` it is 0 and they are not rounded,
+    # since a slightly later reading would then inform a fill.
     step: float
     units: Annotated[Tensor, Form("members", dtype=torch.long)]  # see `look_up`
     network: Annotated[Tensor, Form("members", dtype=torch.long)]  # each one's, or -1
     place: Annotated[Tensor, Form("members", dtype=torch.long)]  # in it
 
     def is_consistent(self) -> bool:
-        places = (self.place[self.network == n].sort().values.tolist() for n in range(self.count))
-        return self.count > 0 and all(own == list(range(len(own))) and own for own in places)
+        count = int(self.network.max()) + 1 if len(self.network) else 0
+        places = (self.place[self.network == n].sort().values.tolist() for n in range(count))
+        return count > 0 and all(own == list(range(len(own))) and own for own in places)
 
     @property
-    def count(self) -> int:
-        return int(self.network.max()) + 1 if len(self.network) else 0
+    def sizes(self) -> list[int]:
+        """The number of units in each network."""
+        return self.network[self.network >= 0].bincount().tolist()
 
     @classmethod
     def fit(cls, x: Tensor, keys: Keys, causal: bool) -> Self | None:
@@ -89,14 +91,14 @@ class Networks(Part):
         for j, column in enumerate(x[:, :SKETCHED_COLUMNS].split(1, 1)):
             y, known = (own[:, 0] for own in line.pool(column.double(), ~column.isnan()))
             change = ((y - y.roll(1)) * (known & known.roll(1) & ~line.opens)).nan_to_num()
-            # That all units follow the hours of the day does not make them inform one another.
+            # Take off the daily cycle: units that share only that tell nothing of one another.
             total, moves = (
                 totals_by(hour, own, count * slots) for own in (change, 1.0 * (change != 0))
             )
             change = (change - total[hour] / moves[hour].clamp_min(1)) * (change != 0)
             moves = totals_by(unit, (change != 0).long(), count)
             usual = totals_by(unit, change.abs(), count) / moves.clamp_min(1)
-            key = mix(moment, j)  # a sign and a place, which keep products on average
+            key = mix(moment, j)  # a count sketch: a random sign and slot keep dot products
             scores = (change / usual[unit].clamp_min(1e-300)).tanh() * (1 - 2 * (key < 0))
             sketches += totals_by(unit * SKETCH + key % SKETCH, scores, len(sketches))
             sizes += moves
@@ -118,7 +120,7 @@ def _halves(sketches: Tensor, units: Tensor) -> list[Tensor]:
     for _ in range(12):
         score = own @ normalize(score @ own, dim=0)
     order = score.round(decimals=9).argsort(stable=True)
-    # Units that are alike form a heap, which a cut in the very middle might divide.
+    # Cut where the two sides differ most. A cut at the median might divide a cluster.
     count = torch.arange(1, len(units), device=units.device)
     apart = score[order].cumsum(0)[:-1].square() / (count * (len(units) - count))
     least = max(LARGEST_NETWORK // 4, len(units) // 8)

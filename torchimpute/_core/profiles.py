@@ -28,9 +28,7 @@ class Profile(Part):
     period: float  # in the stamps' unit
     mean: Annotated[Tensor, Form("series", "slots")]
     spread: Annotated[Tensor, Form("series", "slots")]  # the deviation about it
-    pace: Annotated[
-        Tensor, Form("series", "slots")
-    ]  # the mean square of a step, over the usual one
+    pace: Annotated[Tensor, Form("series", "slots")]  # a step's mean square, over the usual one
 
     def is_consistent(self) -> bool:
         return self.period > 0 and self.mean.shape[1] > 0 and bool((self.spread > 0).all())
@@ -62,16 +60,15 @@ class Profile(Part):
         spread = (by_slot(left.square(), seen, 0.1) + 1e-12).sqrt()
         steps, pairs = (y - y.roll(1, 1)).square(), seen & seen.roll(1, 1) & ~line.opens
         pace = by_slot(steps, pairs, 1e-6)
-        # Only a pace that is far from the usual one is no chance.
+        # Keep only a pace far above the usual one. Smaller differences may be chance.
         usual = pace.median(1, keepdim=True).values.maximum(0.01 * pace.mean(1, keepdim=True))
         pace = (pace / (usual + 1e-12) - SUDDEN).clamp_min(0) + 1
         return cls(origin, period, mean, spread, pace)
 
     def slot(self, stamp: Tensor) -> Tensor:
         slots = self.mean.shape[1]
-        return (
-            ((stamp - self.origin) / self.period).frac() * slots + 0.499
-        ).nan_to_num().floor().long() % slots
+        phase = ((stamp - self.origin) / self.period).frac()
+        return (phase * slots + 0.499).nan_to_num().floor().long() % slots
 
     def paths(self, y: Tensor, around: Readings) -> tuple[Tensor, Tensor]:
         """The mean at each point, and that plus a line between the readings' scores."""

@@ -23,7 +23,7 @@ class Side(NamedTuple):
     share: Tensor  # its weight in a straight line
 
 
-class Window(NamedTuple):
+class SideWindow(NamedTuple):
     """The points from a side's nearest reading on, away from the cell."""
 
     start: Tensor
@@ -38,7 +38,7 @@ class Readings:
     seen: Tensor
     sides: tuple[Side, ...]  # with `causal`, only the one before
     distance: Tensor  # 1 / Σ (1 / steps): a random walk's variance at the cell
-    _windows: dict[int, list[Window]] = field(default_factory=dict)
+    _windows: dict[int, list[SideWindow]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, seen: Tensor, line: Timeline, horizon: int, causal: bool) -> Self:
@@ -79,7 +79,7 @@ class Readings:
         totals = _running(values)
         return [totals.gather(1, w.stop) - totals.gather(1, w.start) for w in self.windows(width)]
 
-    def windows(self, width: int) -> list[Window]:
+    def windows(self, width: int) -> list[SideWindow]:
         if width not in self._windows:
             line, counts, windows = self.timeline, _running(self.seen.long()), []
             for ahead, (nearest, _, share) in enumerate(self.sides):
@@ -91,7 +91,7 @@ class Readings:
                     start, stop = ends.expand_as(nearest).gather(1, nearest), nearest + 1
                 stop = stop.where(share > 0, start)
                 count = counts.gather(1, stop) - counts.gather(1, start)
-                windows.append(Window(start, stop, count, share / count.clamp_min(1)))
+                windows.append(SideWindow(start, stop, count, share / count.clamp_min(1)))
             self._windows[width] = windows
         return self._windows[width]
 

@@ -108,7 +108,7 @@ def usual_step(keys: Keys) -> float:
 
 
 def spaced(keys: Keys) -> Keys:
-    """With the rows that share a stamp spread out after it, if the clock has them in order."""
+    """Give distinct stamps to rows that share one, if the clock says that they are in order."""
     clock = keys.clock
     if keys.stamp is None or not clock.spacing or not len(keys.stamp):
         return keys

@@ -1,4 +1,4 @@
-"""When the Numba kernels run, and how they come to be compiled without anyone waiting."""
+"""Decide when the Numba kernels run, and compile them in the background."""
 
 import importlib.util
 import os
@@ -23,7 +23,7 @@ WORTH_LOADING, WORTH_COMPILING = 2**15, 2**18
 CELLS_A_CALL, PAIRS_A_CELL = 2**9, 2**9
 
 # It takes the lock before importing torch, so that many workers starting at once cost little.
-ASIDE = """
+SCRIPT = """
 import filelock, sys
 with filelock.FileLock(sys.argv[1], timeout=0):
     from torchimpute._kernels import cpu
@@ -66,14 +66,14 @@ def compile_kernels() -> Backend:
 
         found = kernels.load()
     except Exception:
-        _leave(store.FAILED)
+        _touch(store.FAILED)
         raise
-    _leave(store.READY)
+    _touch(store.READY)
     _compiled.append(found)
     return found
 
 
-def _leave(name: str) -> None:
+def _touch(name: str) -> None:
     if folder := store.folder():
         with suppress(OSError):
             (folder / name).touch()
@@ -100,7 +100,7 @@ def _compile_aside() -> None:
         )
     elif folder and sys.executable and not getattr(sys, "frozen", False):
         with suppress(OSError):
-            _start([sys.executable, "-P", "-c", ASIDE, str(folder / store.LOCK)], folder)
+            _start([sys.executable, "-P", "-c", SCRIPT, str(folder / store.LOCK)], folder)
 
 
 def _start(command: list[str], folder: Path) -> None:

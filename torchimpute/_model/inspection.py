@@ -14,7 +14,7 @@ from .._core.stage import Stage
 from .._core.timeline import Timeline, spaced
 from .._core.training import Training
 from .._core.validation import Validation
-from .._estimators.censored.checks import looks_censored
+from .._estimators.censored.recognition import looks_censored
 from .._estimators.neighbors.fitting import complete_rows
 from . import findings
 from .findings import Finding

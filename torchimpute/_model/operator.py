@@ -100,8 +100,8 @@ def _run(
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, reference, ctx.options, *chance = inputs
-    own, _, lengths = chance or (None, None, None)
+    x, reference, ctx.options, *optional = inputs
+    own, _, lengths = optional or (None, None, None)
     ctx.save_for_backward(x, own, lengths, *reference)
 
 

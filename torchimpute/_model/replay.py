@@ -16,7 +16,7 @@ from torch import Tensor
 from .._core.batch import Batch, Keys
 from .._core.columnwise import positions
 from .._core.encodings.outliers import unbounded
-from .._core.timeline import Timeline, spaced
+from .._core.timeline import Timeline, changes, spaced
 from .._tables.reading import Prepared
 from .findings import Finding, NothingEarlier
 from .fitted import Fitted, learn
@@ -36,14 +36,14 @@ class Replay(Fitted):
         self._fitted: dict[float, tuple[Fitted, Tensor]] = {}
         stamps, counts = self._stamp[~self._stamp.isnan()].unique(return_counts=True)
         doublings = counts.cumsum(0).double().log2().floor()
-        doublings = doublings.where(2**doublings > ENOUGH, doublings // 2)  # fewer at first
-        self._starts = stamps[doublings != doublings.roll(1).index_fill(0, counts[:1] * 0, -1)]
+        doublings = doublings.where(2**doublings > ENOUGH, doublings // 2)  # fewer fits at first
+        self._starts = stamps[changes(doublings)]  # where each model takes over
 
     def replace(self, model: Model | None = None, **options: Any) -> "Replay":
         return Replay(self._whole.replace(model, **options), self._table)
 
     def complete(self, batch: Batch, seed: Tensor | None = None) -> Tensor:
-        return self._by_age(batch, lambda fitted, rows: [fitted.complete(rows, seed)])[0]
+        return self._by_model(batch, lambda fitted, rows: [fitted.complete(rows, seed)])[0]
 
     def explain(self, batch: Batch) -> Explained:
         """Without the neighbours, since each model has its own number of them."""
@@ -52,7 +52,7 @@ class Replay(Fitted):
             found = fitted.explain(rows)
             return found._replace(neighbors=torch.full_like(found.neighbors[:, :1], -1))
 
-        found = Explained(*self._by_age(batch, work))
+        found = Explained(*self._by_model(batch, work))
         return found._replace(std=found.std.masked_fill(found.values.isnan(), torch.nan))
 
     def draw(
@@ -64,14 +64,14 @@ class Replay(Fitted):
             return [fitted.draw(rows, n, generator, start).transpose(0, 1)]
 
         state = batch.x if generator is None else generator.get_state()
-        return self._by_age(batch, work, cut=False)[0].transpose(0, 1)
+        return self._by_model(batch, work, cut=False)[0].transpose(0, 1)
 
-    def _by_age(
+    def _by_model(
         self, batch: Batch, work: Callable[[Fitted, Batch], Sequence[Tensor]], cut: bool = True
     ) -> list[Tensor]:
         """Each row's results from its own model. The first are values, (rows, ..., columns)."""
         every, out = torch.arange(len(batch.x), device="cpu"), list[Tensor]()
-        for fitted, scarce, own, needed in self._ages(batch):
+        for fitted, scarce, own, needed in self._models(batch):
             rows = every[needed] if cut else every
             part, places = batch.take(rows), every[own].to(batch.x.device)
             values, *others = work(fitted, part)
@@ -81,20 +81,21 @@ class Replay(Fitted):
                 whole[places] = each[own[rows].to(each.device)]
         return out or list(work(self._whole, batch))
 
-    def _ages(self, batch: Batch) -> Iterator[tuple[Fitted, Tensor, Tensor, Tensor]]:
+    def _models(self, batch: Batch) -> Iterator[tuple[Fitted, Tensor, Tensor, Tensor]]:
         """Each model, its scarce columns, the rows that it fills, and those that it reads."""
         assert batch.keys is not None
         stamp = _stamps(batch.keys)
-        age = torch.searchsorted(self._starts, stamp.nan_to_num(), right=True).clamp_min(1) - 1
-        age = age.masked_fill(stamp.isnan() | (not len(self._starts)), -1)
-        for number in age.unique().tolist():
-            own = age == number
+        index = torch.searchsorted(self._starts, stamp.nan_to_num(), right=True).clamp_min(1) - 1
+        index = index.masked_fill(stamp.isnan() | (not len(self._starts)), -1)
+        for number in index.unique().tolist():
+            own = index == number
             if number < 0:
                 yield self._whole, own.new_zeros(self.width), own, own
             else:
-                yield *self._until(float(self._starts[number])), own, (age <= number) & (age >= 0)
+                needed = (index <= number) & (index >= 0)
+                yield *self._fitted_until(float(self._starts[number])), own, needed
 
-    def _until(self, stamp: float) -> tuple[Fitted, Tensor]:
+    def _fitted_until(self, stamp: float) -> tuple[Fitted, Tensor]:
         if stamp not in self._fitted:
             table, rows = self._table, (self._stamp <= stamp).nonzero()[:, 0]
             limits = table.censored
@@ -105,7 +106,7 @@ class Replay(Fitted):
                 numbers=rows, options=dataclasses.replace(table.options, keep_rows="auto"),
             )  # fmt: skip
             options = dataclasses.replace(self.options, keep_rows="auto", progress=False)
-            fitted = _trusting(learn(table, options, self.model.device)[0])
+            fitted = _with_open_bounds(learn(table, options, self.model.device)[0])
             encoding = fitted.model.encoding
             few = ((~past.x.isnan()).sum(0) < ENOUGH).to(self.model.device)
             self._fitted[stamp] = fitted, few | (encoding.scale[encoding.first] == 0)
@@ -129,8 +130,8 @@ def _stamps(keys: Keys) -> Tensor:
     return stamp.cpu()
 
 
-def _trusting(fitted: Fitted) -> Fitted:
-    """The early rows cannot tell how far a series will go, so only their own outliers count."""
+def _with_open_bounds(fitted: Fitted) -> Fitted:
+    """Keep outlier bounds only in columns that had outliers. A series may outgrow its start."""
     model, stages = fitted.model, []
     for stage in model.stages:
         bounds, free = stage.encoding.outlier_bounds, unbounded(stage.encoding.outlier_bounds)

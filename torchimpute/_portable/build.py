@@ -58,7 +58,7 @@ def portable(fitted: Fitted, keep_rows: bool = False) -> fx.GraphModule:
     rows = x.clone(memory_format=torch.contiguous_format).reshape(-1, width)
     if (table := fitted.read.numeric_markers) is not None:
         rows = blank_markers(rows, graph.constant(table.cpu()))
-    exact = rows.type_as(limits)
+    exact = rows.type_as(limits)  # float64, unless someone has cast the module's buffers
     graph.demand(
         exact.dtype == torch.float64,
         "the portable imputer has been cast, and needs its float64; cast only the other layers",

@@ -1,4 +1,4 @@
-"""Carry a chunk of rows to the device that works on it, and its results home."""
+"""Carry a chunk of rows to the device that works on it, and its results back."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-Arrival = Callable[[], Sequence[Tensor]]  # the results, once they are home
+Arrival = Callable[[], Sequence[Tensor]]  # the results, once they are back
 
 
 class Direct:

@@ -74,7 +74,8 @@ class Angle(Part):
         """Each reading is held out in turn, and predicted from the two around it."""
         known = ~values.isnan()
         turns, linked = (values[known].double() - self.start) / self.turn, ~changes(unit[known])
-        # Showers and switches leap too, but from their floor, or more often half as far.
+        # An angle jumps across its range. So do rain and switches, but from their minimum, and
+        # they jump half of the range more often.
         above = turns > turns.min()
         change = turns[above].diff().abs()[~changes(unit[known][above])[1:]]
         wraps, leaps = (change > 0.75).sum(), ((change - 0.5).abs() < 0.1).sum()

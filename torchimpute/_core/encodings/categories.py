@@ -80,10 +80,9 @@ class Scores(Part):
     first: int  # of its features
     table: Annotated[Tensor, Form(None, None)]  # (levels, 1 + scores): the level, then its point
     commonest: int  # a place in the table
-    slack: float = (
-        0.004  # a variance: how far the mean of a gap's levels may stay from its estimate
-    )
-    newton_steps: int = 6  # see `levels.probabilities`
+    # For `Candidates.probabilities`: the variance of its match to the estimate, and its steps.
+    slack: float = 0.004
+    newton_steps: int = 6
 
     def is_consistent(self) -> bool:
         return self.commonest in range(len(self.table)) and self.table.shape[1] > 1
@@ -149,8 +148,8 @@ def follows_order(ranks: Tensor, others: Tensor) -> bool:
     # Sums of squares, less what chance gives them.
     linear = (trend * z).sum(0).square() / counts.sum(0).clamp_min(1) - 1
     whole = (sums.square() / counts.clamp_min(1)).sum(0) - (counts > 0).sum(0) + 1
-    bent, chance = (whole - linear).sum(), 3 * (2 * count * others.shape[1]) ** 0.5
-    return bool(bent <= max(chance, float(linear.sum()) / 2))
+    nonlinear, chance = (whole - linear).sum(), 3 * (2 * count * others.shape[1]) ** 0.5
+    return bool(nonlinear <= max(chance, float(linear.sum()) / 2))
 
 
 def _effects(at: Tensor, count: int, z: Tensor, used: Tensor) -> Tensor:

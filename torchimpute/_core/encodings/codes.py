@@ -11,8 +11,9 @@ from ..constants import SEARCHED_ROWS
 
 MOST_CODES = 3  # at one end of a column, as in 97, 98 and 99
 CODE = re.compile(r"-?(9+[5-9]?|77+|88+)(\.9+)?|-[1-9]0*")
-NEAR, FAR = 0.5, 3.0  # the gap that sets a value apart, in ranges of the rest: if a CODE, if not
-COINCIDENCE = 0.05  # the chance, under which a group's standing out in another column is none
+# A value lies apart if it is this many ranges from the rest: NEAR if it matches CODE, else FAR.
+NEAR, FAR = 0.5, 3.0
+COINCIDENCE = 0.05  # the significance level of `stands_out`
 
 
 def find_codes(x: Tensor, categorical: Sequence[int]) -> dict[int, list[float]]:
@@ -35,10 +36,10 @@ def find_codes(x: Tensor, categorical: Sequence[int]) -> dict[int, list[float]]:
     evidence = x.clone()
     for (column, _), group in cells.items():
         evidence[group, column] = torch.nan
-    # A 9 or a far heap may well be a reading, and is one if another column tells where it occurs.
+    # A 9, or a value that is no usual code, is a reading if another column sets its rows apart.
     for (column, value), group in cells.items():
-        doubtful = value == 9 or not _looks_like_a_code(value)
-        if doubtful and stands_out(evidence, column, group):
+        may_be_real = value == 9 or not _looks_like_a_code(value)
+        if may_be_real and stands_out(evidence, column, group):
             found[column].remove(value)
     return {column: values for column, values in found.items() if values}
 
@@ -52,8 +53,8 @@ def stands_out(x: Tensor, column: int, group: Tensor) -> bool:
     members, others = ((~part.isnan()).sum(0).double() for part in (inside, outside))
     among = ((outside >= low) & (outside <= high)).sum(0)
 
-    def log_ways(strangers: Tensor) -> Tensor:
-        return (members + strangers).lgamma() - (strangers + 1.0).lgamma()
+    def log_ways(outsiders: Tensor) -> Tensor:
+        return (members + outsiders).lgamma() - (outsiders + 1.0).lgamma()
 
     # The chance that members drawn at random lie so close together, in any of the columns.
     chance = members * (log_ways(among) - log_ways(others)).exp() * (x.shape[1] - 1)
@@ -67,7 +68,7 @@ def _looks_like_a_code(value: float) -> bool:
 
 
 def _apart(values: Tensor, counts: Tensor) -> list[float]:
-    """Of a column's distinct values in order, the most that can be peeled off its ends as codes."""
+    """The codes at both ends of a column, given its distinct values in order and their counts."""
     if len(values) > 4 * MOST_CODES:  # only the ends matter
         ends = [*range(2 * MOST_CODES), *range(-2 * MOST_CODES, 0)]
         total, values, counts = int(counts.sum()), values[ends], counts[ends]
@@ -81,7 +82,7 @@ def _apart(values: Tensor, counts: Tensor) -> list[float]:
             return repeats[place] > 1 and gap >= max(
                 NEAR * span * (1 + (numbers[place] == 9)), 2 * step
             )
-        # A heap of zeros is a machine that is off, or a dose that was not given.
+        # Repeated zeros are real: a machine that is off, or a dose that was not given.
         apart = gap > FAR * span and numbers[place] != 0
         return 2 < repeats[place] < total / 2 and apart and len(numbers) > 10
 

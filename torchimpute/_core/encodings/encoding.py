@@ -160,10 +160,8 @@ class Encoding(Part):
             return raw
         if variance is None:
             return self.log.inverse(raw)
-        return self.log.fill(
-            raw,
-            (variance.clamp_max(FARTHEST) * self.scale.clamp_max(FARTHEST).square())[:, self.first],
-        )
+        variance = variance.clamp_max(FARTHEST) * self.scale.clamp_max(FARTHEST).square()
+        return self.log.fill(raw, variance[:, self.first])
 
     def deviations(self, z: Tensor, variance: Tensor, dtype: torch.dtype) -> Tensor:
         """Each cell's standard deviation in its column's unit; a category's is its indicator's."""

@@ -33,7 +33,7 @@ class Candidates(NamedTuple):
         """How likely each candidate is, given the estimate `raw`, (rows, features) unscaled.
 
         The shares are tilted as little as it takes for the mean of the levels' points to come near
-        the estimate. One that knows nothing more leaves them alone.
+        the estimate. An estimate that equals their mean already leaves them as they are.
         """
         estimate = raw[:, scores.features]
         base = (self.shares + TINY).log().masked_fill(self.shares <= 0, -1e6)

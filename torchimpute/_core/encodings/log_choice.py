@@ -26,8 +26,8 @@ TRIED_COLUMNS = 64
 ROWS_PER_COLUMN = 4
 SHRINKAGES = (0.05, 0.005, 0.001)  # one for each step of EM
 POOLED_CELLS = 100  # the weight of all the candidates' gain beside one column's own
-DECADES = (2.5, 4.0)  # between these spans, the raw error loses its say
-LEAST_GAIN = 0.06  # in the log of the error; local regression bends enough for less
+DECADES = (2.5, 4.0)  # between these spans of a column, the raw error's weight falls to 0
+LEAST_GAIN = 0.06  # in the log of the error; local regression makes up a smaller gain by itself
 
 
 def choose_logs(

@@ -1,7 +1,6 @@
 """A log scale for columns that span decades: y = log((x − shift) / unit).
 
-`shift` and `unit` move with the column's own offset and unit, so y
-depends on neither.
+`shift` and `unit` move with the column's own offset and unit, so y depends on neither.
 """
 
 import math
@@ -28,7 +27,7 @@ class LogTransform(Part):
     # 1 fills with the mean of x, and 0 with its geometric mean.
     mean_share: Annotated[Tensor, Form("logged")]
     knee: float = 1e-4  # in units above the shift
-    widest: float = 1.0  # variance of y that the mean follows; past it, the far tail would rule
+    widest: float = 1.0  # the cap on y's variance in that mean, or the far tail would dominate it
 
     def forward(self, x: Tensor) -> Tensor:
         """x on the log scale, as float64; (..., columns). NaN and ±inf stay as they are.

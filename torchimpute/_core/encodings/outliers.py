@@ -24,8 +24,8 @@ def unbounded(x: Tensor) -> Tensor:
 def find_outlier_bounds(x: Tensor, categorical: Sequence[int]) -> Tensor:
     """Limits past which a number is an outlier; (2, columns).
 
-    They start from the central 98% of each column. A constant centre is judged by its size. Under
-    ten values, or a centre of zeros, say nothing.
+    They are measured from the range of the central 98% of each column or, if that is a constant,
+    from its size. A column has none with under ten values, or if that constant is 0.
     """
     count = count_known(x)[None]
     trim, deepest = (count // 100).clamp_min(1), min(len(x), max(1, len(x) // 100) + 1)
@@ -69,10 +69,9 @@ def tighter(one: Tensor, other: Tensor) -> Tensor:
 def for_later_rows(x: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
     """What makes a later reading an outlier: bounds, and a code on each side; both (2, columns).
 
-    A trend may carry a reading `FAR` ranges outside those of x. It is an outlier there only if it
-    has a sign that its column never had, or is a code such as 999. The code is the nearest number
-    of all nines, since the next is past the usual outlier bounds. In a column that was never
-    negative, it is -999.
+    A trend may take a reading more than `FAR` ranges outside x. Such a reading is an outlier only
+    if it has a sign that its column never had, or is a code such as 999. Only the nearest number
+    of all nines is listed, since the next lies past the usual outlier bounds anyway.
     """
     low, high = extremes(x)
     judged = numbers & (high > low) & (count_known(x) >= FEWEST_CELLS)

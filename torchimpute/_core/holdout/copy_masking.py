@@ -141,6 +141,6 @@ def _propensities(ranks: Ranks, gaps: Tensor, blocks: Tensor) -> Tensor:
     spurious = (width + 3 * math.sqrt(2 * width)) * base * (1 - base)
     trust = (1 - spurious / fitted.square().sum(0).clamp_min(1e-9)).clamp_min(0).sqrt()
     likelihood = (base + trust * fitted).clamp(0.01, 0.9)
-    odds = likelihood / (1 - likelihood)  # from the rows that have the column to those that lack it
+    odds = likelihood / (1 - likelihood)  # they weigh the observed rows to resemble those with gaps
     usual = (odds * ~gaps).sum(0) / (~gaps).sum(0)
     return (odds / usual).clamp(0.1, 4)

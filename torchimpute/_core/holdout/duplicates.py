@@ -13,10 +13,10 @@ from torch import Tensor
 from ..seeded import mix, sort_keys
 from .ranks import Ranks
 
-UNLIKELY = 4.0  # rows that agree are copies if chance gives a row e⁻⁴ such duplicates
+UNLIKELY = 4.0  # equal rows are copies if a row has under e⁻⁴ such equals by chance
 MOST_WINDOWS = 6
 MOST_PAIRS = 1024
-LEAST_SHARE = 0.02  # of the rows that must have a duplicate, for a join to be worth minding
+LEAST_SHARE = 0.02  # of the rows that must have a duplicate, for a join to matter
 
 
 class Family(NamedTuple):
@@ -44,7 +44,7 @@ def occurrences(keys: Tensor) -> Tensor:
 
 
 def _without_coincidences(ranks: Ranks) -> Tensor:
-    """Row keys that differ even for equal rows, where the columns have too few values to tell."""
+    """A key for each row. Equal rows share one, unless they may well be equal by chance."""
     keys = ranks.keys()
     repeats = occurrences(keys)
     (later,) = repeats.nonzero(as_tuple=True)

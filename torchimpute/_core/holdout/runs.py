@@ -46,9 +46,9 @@ def runs(
 def copy_runs(seen: Tensor, opens: Tensor, share: float, seed: int, long: bool) -> Tensor:
     """The cells to hide, among rows in order of unit and time. `opens` marks each unit's first.
 
-    Each unit takes on gaps from another of about its length, at the same place in its life, so late
-    starts and early ends are copied as such. Further rounds mirror and shift the gaps, which is all
-    that a single series can do. A run is copied whole or not at all.
+    Each unit copies the gaps of another of about its length, at the same relative position, so late
+    starts and early ends stay such. Further rounds mirror and shift the gaps, which lets a single
+    series copy its own. A run is copied whole or not at all.
     """
     (first, last), index = ends(opens), torch.arange(len(seen), device=seen.device)
     starts, unit = index[opens], opens.cumsum(0) - 1
@@ -56,7 +56,7 @@ def copy_runs(seen: Tensor, opens: Tensor, share: float, seed: int, long: bool) 
     ring = sort_by(lengths, mix(starts, seed))
     life = (index - first + 0.5).double() / lengths[unit]
 
-    # An outage of all columns is a run of its own, or thinning would tear it apart.
+    # An outage of all columns is one run, in an extra column, so that it is copied whole.
     live = seen.any(0)
     gaps = ~seen & live
     gaps = torch.cat([gaps, ~seen.any(1, keepdim=True)], 1)

@@ -3,8 +3,11 @@
 import torch
 from torch import Tensor
 
+from ..columnwise import sort_columns
 from ..seeded import mix, uniforms
 from .holdout import Holdout
+
+FEWEST_LEFT = 3  # values that a column keeps under a raised limit
 
 
 def scattered(x: Tensor, share: float, most_rows: int, seed: int) -> Holdout:
@@ -23,6 +26,20 @@ def given(x: Tensor, mask: Tensor, seed: int) -> Holdout:
     """The known cells of a mask."""
     rows = _shuffled(x, seed)
     return Holdout(rows, x[rows], (mask & ~x.isnan())[rows])
+
+
+def raise_limit(x: Tensor, side: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    """Hide about `share` of each censored column's values, from the end where its gaps lie.
+
+    x is (rows, columns) with NaN at gaps, and `side` (columns,) is 1, −1 or 0. Returns the hidden
+    cells, and each column's raised limit, NaN where nothing is hidden. Ties stay together.
+    """
+    signed = side * x
+    count = (~x.isnan()).sum(0, keepdim=True)
+    place = (share * count).ceil().long().minimum(count - FEWEST_LEFT).clamp_min(0)
+    limit = sort_columns(signed).T.gather(0, place)[0]
+    hidden = signed < limit
+    return hidden, (side * limit).where(hidden.any(0), torch.nan)
 
 
 def has_runs(x: Tensor) -> bool:

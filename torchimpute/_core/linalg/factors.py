@@ -22,26 +22,26 @@ from .gaussian import CANCELLED, Moments, Sites
 PRIOR_ROWS = 2  # the weight of the typical feature's noise beside one feature's own
 
 
-class Readings(NamedTuple):
-    """Each cell as a noisy reading of its factors' part."""
+class Targets(NamedTuple):
+    """The targets of a weighted regression. A gap has weight 0, unless a site informs it."""
 
-    weights: Tensor  # the precision of its noise
-    weighted: Tensor  # that times the reading
+    weights: Tensor  # 1 / the variance of each cell's noise
+    weighted: Tensor  # the weight times the cell's value
 
     @staticmethod
-    def of(z: Tensor, observed: Tensor, noise: Tensor, sites: Sites | None = None) -> "Readings":
+    def of(z: Tensor, observed: Tensor, noise: Tensor, sites: Sites | None = None) -> "Targets":
         weights = observed / noise
         if sites is None:
-            return Readings(weights, weights * z)
+            return Targets(weights, weights * z)
         blur = 1 + sites.precision * noise
-        return Readings(
+        return Targets(
             weights.where(observed, sites.precision / blur),
             (weights * z).where(observed, sites.shift / blur),
         )
 
     @property
-    def T(self) -> "Readings":
-        return Readings(self.weights.T, self.weighted.T)
+    def T(self) -> "Targets":
+        return Targets(self.weights.T, self.weighted.T)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +62,7 @@ class Factors(Part):
 
     def scores(self, z: Tensor, observed: Tensor) -> Moments:
         """Each row's scores given its observed cells, without the covariances between factors."""
-        mean, variance = regress(self._readings(z, observed, None), self._design, 1.0)
+        mean, variance = regress(self._targets(z, observed, None), self._design, 1.0)
         return Moments(pad(mean, (1, 0), value=1.0), pad(variance, (1, 0)))
 
     def decode(self, scores: Moments) -> Moments:
@@ -72,14 +72,14 @@ class Factors(Part):
 
     def cavities(self, z: Tensor, observed: Tensor, n_gaps: int, sites: Sites) -> Moments:
         """Each cell's distribution given the rest of its row; (rows, features)."""
-        _, found = left_out(self._readings(z, observed, sites), self._design, 1.0)
+        _, found = left_out(self._targets(z, observed, sites), self._design, 1.0)
         return Moments(self.loadings[:, 0] + found.mean, found.variance + self.noise)
 
     gap_cavities = cavities
 
     def correlate(self, observed: Tensor, n_gaps: int, sites: Sites, noise: Tensor) -> Tensor:
         """Standard normals, (rows, n, noise_width), made to correlate as the row's gaps do."""
-        _, root = _posterior(self._readings(sites.shift, observed, sites), self._design, 1.0)
+        _, root = _posterior(self._targets(sites.shift, observed, sites), self._design, 1.0)
         shared = root @ self._design.mean.T
         own, scores = noise.split(list(self._design.mean.shape), 2)
         own_variance = (self.noise * (1 + sites.precision * self.noise))[:, None]
@@ -89,7 +89,7 @@ class Factors(Part):
     def update(self, z: Tensor, observed: Tensor, scores: Moments, noise: Tensor) -> "Factors":
         """One step: regress each feature on the scores of the rows that have it."""
         scores, strengths = self._rotate(scores)
-        loadings = regress(Readings.of(z, observed, noise).T, scores, 1 / strengths)
+        loadings = regress(Targets.of(z, observed, noise).T, scores, 1 / strengths)
         squares = (z - scores.mean @ loadings.mean.T).square() + _product_variance(scores, loadings)
         squares, counts = (squares * observed).sum(0), observed.sum(0)
         varied = (z * observed).ne(0).any(0)  # a constant feature says nothing of the others' noise
@@ -102,9 +102,9 @@ class Factors(Part):
     def _design(self) -> Moments:
         return Moments(self.loadings[:, 1:], self.loading_variance[:, 1:])
 
-    def _readings(self, z: Tensor, observed: Tensor, sites: Sites | None) -> Readings:
-        weights, weighted = Readings.of(z, observed, self.noise, sites)
-        return Readings(weights, weighted - weights * self.loadings[:, 0])
+    def _targets(self, z: Tensor, observed: Tensor, sites: Sites | None) -> Targets:
+        weights, weighted = Targets.of(z, observed, self.noise, sites)
+        return Targets(weights, weighted - weights * self.loadings[:, 0])
 
     def _rotate(self, scores: Moments) -> tuple[Moments, Tensor]:
         """The scores whitened and turned to the principal axes, and the variance along each.
@@ -139,43 +139,39 @@ def principal_components(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values, torch.nn.functional.normalize(scores, dim=0)
 
 
-def regress(readings: Readings, design: Moments, penalty: Tensor | float) -> Moments:
+def regress(cells: Targets, design: Moments, penalty: Tensor | float) -> Moments:
     """b = (E[XᵀWX] + diag(penalty))⁻¹ E[X]ᵀW t for many W and t, and its variance.
 
-    The readings are (problems, cells), the design X is (cells, rank) and b is (problems, rank).
+    W and t are (problems, cells), the design X is (cells, rank) and b is (problems, rank).
     """
-    found = (_posterior(part, design, penalty) for part in _blocks(readings, design))
+    found = (_posterior(part, design, penalty) for part in _blocks(cells, design))
     means, variances = zip(*((mean, root.square().sum(1)) for mean, root in found), strict=True)
     return Moments(torch.cat(means), torch.cat(variances))
 
 
-def left_out(
-    readings: Readings, design: Moments, penalty: Tensor | float
-) -> tuple[Tensor, Moments]:
+def left_out(cells: Targets, design: Moments, penalty: Tensor | float) -> tuple[Tensor, Moments]:
     """`regress`'s b, and the distribution of X b at each cell when that cell is left out."""
     slopes, variances = [], []
-    for part in _blocks(readings, design):
+    for part in _blocks(cells, design):
         mean, root = _posterior(part, design, penalty)
         slopes.append(mean)
         variances.append((root.flatten(0, 1) @ design.mean.T).square().view(*mean.shape, -1).sum(1))
     found, variance = torch.cat(slopes), torch.cat(variances)
-    rest = (1 - readings.weights * variance).clamp_min(CANCELLED)
-    mean = found @ design.mean.T - variance * readings.weighted
+    rest = (1 - cells.weights * variance).clamp_min(CANCELLED)
+    mean = found @ design.mean.T - variance * cells.weighted
     return found, Moments(mean / rest, variance / rest)
 
 
-def _blocks(readings: Readings, design: Moments) -> list[Readings]:
-    cells, rank = design.mean.shape
-    size = max(1, BLOCK_CELLS // max(1, rank * max(cells, rank)))
-    return [Readings(*pair) for pair in zip(*(part.split(size) for part in readings), strict=True)]
+def _blocks(cells: Targets, design: Moments) -> list[Targets]:
+    count, rank = design.mean.shape
+    size = max(1, BLOCK_CELLS // max(1, rank * max(count, rank)))
+    return [Targets(*pair) for pair in zip(*(part.split(size) for part in cells), strict=True)]
 
 
-def _posterior(
-    readings: Readings, design: Moments, penalty: Tensor | float
-) -> tuple[Tensor, Tensor]:
-    weights = readings.weights.contiguous()
+def _posterior(cells: Targets, design: Moments, penalty: Tensor | float) -> tuple[Tensor, Tensor]:
+    weights = cells.weights.contiguous()
     gram = (weights[:, None] * design.mean.T.contiguous()) @ design.mean
-    right = (readings.weighted @ design.mean)[..., None]
+    right = (cells.weighted @ design.mean)[..., None]
     slopes, root = ridge.posterior(gram, right, weights @ design.variance + penalty)
     return slopes[..., 0], root
 

@@ -18,7 +18,7 @@ FEWEST_PRUNED = 2**15  # donors; for fewer, a product with all of them is as qui
 SEEDS = 6  # donors scanned for a first limit, for each one on the shortlist
 # For one step on one thread, to suit a CPU's caches. A GPU's steps are larger.
 CPU_ROWS, CPU_DONORS, CPU_BYTES = 64, 2**16, 2**23
-CARD_ROWS = 1024
+GPU_ROWS = 1024
 
 
 class Shortlister:
@@ -26,7 +26,7 @@ class Shortlister:
 
     def __init__(self, donors: Tensor) -> None:
         count = len(donors)
-        # Whole branches, which also let `lowest` form its groups, unless that is much padding.
+        # Pad to whole branches, which `lowest` can group, unless the donors are few.
         grain = FAN * LEAF if count >= min(2**13, FEWEST_PRUNED) else LEAF
         places = count + LEAF + -(count + LEAF) % grain  # the last leaf holds no donor
         self.centre = screen.middle(donors)
@@ -61,7 +61,7 @@ class Shortlister:
     def _scan_all(self, factors: Tensor, length: int, memory: int) -> tuple[Tensor, Tensor]:
         """A score that no unlisted donor is under, and the listed places."""
         places = self.terms.shape[1]
-        rows = CPU_ROWS * torch.get_num_threads() if factors.is_cpu else CARD_ROWS
+        rows = CPU_ROWS * torch.get_num_threads() if factors.is_cpu else GPU_ROWS
         rows = max(1, min(rows, len(factors), memory // (600 * length)))
         most = memory // 2 // (6 * rows + len(self.terms))
         most = min(most, CPU_DONORS) if factors.is_cpu else most
@@ -80,7 +80,7 @@ class Shortlister:
     def _prune(
         self, tree: Tree, factors: Tensor, z: Tensor, length: int, memory: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """As `_scan_all`, and which rows are left for it because their boxes rule out too little.
+        """As `_scan_all`, and True for the rows that it must do: their boxes rule out too little.
 
         The leaves that are nearest on average give a limit that the whole shortlist is within.
         Only the leaves whose boxes are within it too need a scan.

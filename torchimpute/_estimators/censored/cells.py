@@ -10,11 +10,12 @@ from ..._core.columnwise import sort_columns
 from ..._core.encodings.encoding import Encoding
 from ..._core.training import Training
 
-NO_LIMIT = 1e3  # in z; to be inside a limit this far out says nothing
-STRAY_SHARE = 0.02  # of a column's values, beyond the first, that may be strays
+NO_LIMIT = 1e3  # in z: a limit this far out tells nothing of a value
+# A stray is a reading that lies apart from the others, past the limit. See `last_values`.
+STRAY_SHARE = 0.02  # a column may have one stray, and this share of its values more
 NEXT_VALUES = 10
-APART = 1.5  # times the span of the next values; after a hard limit, the chance is 10⁻⁴
-FEWEST_VALUES = 20  # for a fit to do without a column's strays
+APART = 1.5  # times the span of the next values. At a hard limit such a jump has chance 10⁻⁴
+FEWEST_VALUES = 20  # a column with fewer keeps its strays
 
 
 class Cells(NamedTuple):
@@ -34,12 +35,12 @@ class Cells(NamedTuple):
         z, observed = training.z[rows], training.known[rows]
         side, limit = (own.to(z.device) for own in training.limits[:2])
         side, limit = side[encoding.source] * (encoding.scale > 0), encoding.place(limit[None])[0]
-        if batch.keys is None or batch.keys.stamp is not None:  # a unit may lie apart by right
+        if batch.keys is None or batch.keys.stamp is not None:  # a whole unit may truly be lower
             last = last_values((side * z).where(observed, torch.nan))
             observed = observed & ((side * z >= last) | (observed.sum(0) < FEWEST_VALUES))
         x = batch.x if training.given is None else training.given
         own = Batch(x[rows], None, None if batch.limits is None else batch.limits[rows])
-        # A few such readings may as well be slips, so they teach the model nothing.
+        # A few such readings may be typing errors, so they do not count as censored either.
         aside = ~own.x.isnan()[:, encoding.source] & ~observed
         slips = aside & (aside.sum(0) <= 1 + STRAY_SHARE * observed.sum(0))
         limits = (side * NO_LIMIT).where(slips, cell_limits(own, encoding, side))
@@ -50,7 +51,7 @@ def cell_limits(batch: Batch, encoding: Encoding, side: Tensor) -> Tensor:
     """Each cell's own limit in z, or NaN; (rows, features).
 
     An outlier is a gap to the model. On the censored side it is under the limit like any other,
-    as a reading of 0 is. On the other side it must say nothing.
+    as a reading of 0 is. On the other side it gets `NO_LIMIT`, so that it tells nothing.
     """
     x = batch.x.detach()
     across = ~encoding.inliers(x)[:, encoding.source] & (side * encoding.place(x) > 0)

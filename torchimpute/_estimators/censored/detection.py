@@ -23,12 +23,12 @@ LEAST_CHANCE = 1e-300
 START = (0.0, -1.5, -3.5)
 TABLE_SPREAD = (3.0, 3.0, 3.0)  # of the table's typical column about START
 COLUMN_SPREAD = (2.0, 0.3, 0.3)  # of a column about the typical one
-DAMPING = 0.6  # full steps swing to and fro, for the sites and about a hard limit
+DAMPING = 0.6  # full steps would oscillate, both of the sites and of a hard limit
 LONGEST_STEP = 1.0
-FEWEST_RANDOM = 0.005  # a lesser π may be none
+FEWEST_RANDOM = 0.005  # a smaller π may count as 0
 EDGE_ROWS = 30  # n rows cannot tell a softness under this / n from none
 SOFTEST_HARD = 0.25
-SOFTEST = 1.0  # beyond it a limit says next to nothing, and the user has said that there is one
+SOFTEST = 1.0  # a softer limit would tell almost nothing, yet the user says that there is one
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,7 +147,7 @@ class DetectionLearner:
         scores = self._scores(mean, variance, gaps)  # (features, rows, 3)
         counted = scores if counts is None else scores * counts.T[..., None]
         information, gradient = counted.mT @ scores, counted.sum(1)
-        # A few values always fit a hard limit best, so each column with gaps leans against one.
+        # With few values the likelihood always favours a hard limit. This prior offsets that.
         lean = 1 / (1 + (self._parameters()[1] / SOFTEST_HARD).square())
         gradient[:, 1] += lean * (gaps.any(0) & self.estimated)
         column, table = (mean.new_tensor(s) ** -2 for s in (COLUMN_SPREAD, TABLE_SPREAD))
@@ -167,8 +167,8 @@ class DetectionLearner:
     def hardened(self) -> Self:
         """With hard limits at the last values, if the table's limits are all but hard already.
 
-        Errors with heavy tails pass for a little softness and a few random gaps, and the fills
-        that matter most would then end on the wrong side of the limit.
+        Errors with heavy tails look like a slightly soft limit with a few random gaps. Fills near
+        the limit would then land on its wrong side.
         """
         softness, random = self.typical[1].exp(), self.typical[2].sigmoid()
         unresolved = min(SOFTEST_HARD, 0.02 + EDGE_ROWS / len(self.observed))

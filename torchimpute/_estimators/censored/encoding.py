@@ -42,7 +42,7 @@ def for_censored(training: Training) -> Training:
 
     low, high = find_bounds(x, training.options, True)
     if training.options.bounds in ("auto", "observed"):
-        # A column of no negative values keeps to that. Its cells' own limits may lie anywhere.
+        # A column without negative values gets no negative fill, unless its cells have limits.
         low = low.where(side <= 0, floor.where(logged, lowest.masked_fill(least >= 0, 0.0)))
         ceiling = FARTHEST * most.fmax(limit)
         high = high.where(side >= 0, ceiling.where(logged, highest))
@@ -59,7 +59,7 @@ def for_censored(training: Training) -> Training:
 def _is_positive(x: Tensor, side: Tensor) -> Tensor:
     """True for the columns of amounts, which may hold zeros and small negative readings too.
 
-    Any number of those are readings under a lower limit. A few slips of any size are forgiven.
+    Those count as readings under a lower limit. A few larger negative values are allowed as errors.
     """
     count, positive = (~x.isnan()).sum(0), x.where(x > 0, torch.nan)
     forgiven = (STRAY_SHARE * count).long() + (count >= FEWEST_CELLS)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..._core.constants import FEWEST_CELLS, LEAST_VARIANCE, PRIOR_CELLS, WIDEST_COVARIANCE
 from ..._core.holdout.holdout import stop_early
-from ..._core.linalg.factors import Factors, Readings, left_out, principal_components
+from ..._core.linalg.factors import Factors, Targets, left_out, principal_components
 from ..._core.linalg.gaussian import EM, Moments, Normal, Sites
 from .detection import DAMPING, Detection, DetectionLearner
 
@@ -21,7 +21,7 @@ MOST_FACTORS = 20
 STEPS = 8  # of the factor model, and of the last model once the hidden cells are restored
 COOLING = 0.6  # α falls by this factor at each step
 MOST_STEPS = 40
-MOST_PRIOR_ROWS = 10  # for each feature; the factors never count for more rows than these
+MOST_PRIOR_ROWS = 10  # for each feature: the cap on α · rows, the factor model's weight
 MOST_LEVERAGE = 0.6
 PRIOR_ROWS = 3  # the weight of the typical feature's noise beside one feature's own
 
@@ -73,9 +73,9 @@ class _State:
     def factor_step(self) -> None:
         """Regress each feature on the leading scores, then fill each row from the loadings."""
         scores, prior = _scores(self.filled, self.noise)
-        readings = Readings.of(self.z, self.shown, self.noise, self.sites)
-        loadings, fitted = left_out(readings.T, Moments(scores, 0 * scores), 1 / prior)
-        # With few rows, only a cavity that leaves out the cell's own pull on the loadings is fair.
+        cells = Targets.of(self.z, self.shown, self.noise, self.sites)
+        loadings, fitted = left_out(cells.T, Moments(scores, 0 * scores), 1 / prior)
+        # With few rows each cell sways the loadings, so its cavity must leave it out of them.
         cavity = Moments(fitted.mean.T, fitted.variance.T + self.noise)
         mean, variance = self._absorb(cavity)
         trust, typical = self.noise / cavity.variance, self.noise.log().mean().exp()
@@ -103,14 +103,14 @@ class _State:
     def cool(self) -> Iterator[tuple["_State", float]]:
         """The state as α falls, with the hidden cells' mean absolute error.
 
-        A few rows with no evidence would rule the squared error.
+        The squared error would be dominated by a few rows with no evidence.
         """
         em = EM(self.z, self.shown)
         for step in range(MOST_STEPS + 1):
             if step:
                 self.shrinkage = COOLING**step
                 self.full_step(em)
-            # A few hidden cells must not choose more shrinkage than so many rows can need.
+            # A long table needs little shrinkage, whatever a few hidden cells may suggest.
             if self.shrinkage * len(self.z) <= MOST_PRIOR_ROWS * self.z.shape[1]:
                 yield copy.copy(self), float((self.filled - self.z)[self.hidden].abs().mean())
 
@@ -133,7 +133,7 @@ def _gain(z: Tensor, cavity: Moments, hidden: Tensor) -> Tensor:
     ratios = ((z - cavity.mean).square() / cavity.variance).clamp_max(16) * hidden
     pooled = (ratios.sum() + FEWEST_CELLS) / (hidden.sum() + FEWEST_CELLS)
     own = (ratios.sum(0) + PRIOR_CELLS * pooled) / (hidden.sum(0) + PRIOR_CELLS)
-    # Gaps lie outside the values that the model saw, where the error of its slopes counts for more.
+    # Censored gaps are extrapolated, so errors in the slopes add more there than at hidden cells.
     return own.clamp_min(1) * (1 + min(z.shape[1] / len(z), MOST_LEVERAGE))
 
 

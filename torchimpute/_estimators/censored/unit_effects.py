@@ -25,7 +25,7 @@ RARE_IN_CAVITIES = 10.0  # a rare effect's variance is at least this many times 
 RARE_IN_COLUMNS = 3.0  # plus this many times the column's
 
 
-class Mixture(NamedTuple):
+class AtNodes(NamedTuple):
     """For each gap, in the order of `nonzero`, its cavity at each node of its unit's effect."""
 
     weights: Tensor  # (nodes, gaps)
@@ -67,7 +67,7 @@ class UnitEffects(Part):
 
     def mixture(
         self, z: Tensor, observed: Tensor, cavity: Moments, detection: Detection, units: Tensor
-    ) -> Mixture:
+    ) -> AtNodes:
         _, units, sizes = units.unique(return_inverse=True, return_counts=True)
         row, feature = (~observed).nonzero(as_tuple=True)
         deviation, own = cavity.variance.sqrt(), 1 - self.correlation
@@ -100,4 +100,4 @@ class UnitEffects(Part):
         at_gaps = replace(at_gaps, limit=raised.where(absent, limit))
         cells, cell = (units[row] * z.shape[1] + feature).unique(return_inverse=True)
         chance = totals_by(cell, at_gaps.log_chance(*at_nodes).T, len(cells))[cell].T
-        return Mixture((log_weights.repeat(self.nodes, 1) + chance).softmax(0), at_nodes, at_gaps)
+        return AtNodes((log_weights.repeat(self.nodes, 1) + chance).softmax(0), at_nodes, at_gaps)

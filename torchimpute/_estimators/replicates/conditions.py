@@ -90,7 +90,7 @@ def _split(y: Tensor) -> Tensor | None:
     # Gaps tell most where the row's readings are too high for the limit to explain them.
     gaps = y[_high(y) & (counts < width - 1)].isnan().double()
     gaps = gaps - gaps.mean(1, keepdim=True)
-    gaps = gaps - gaps.mean(0)  # so that a shallow sample does not pass for a condition
+    gaps = gaps - gaps.mean(0)  # or a sample with many gaps would look like a condition
     halves = _candidates(gaps)
     scores = gaps @ _contrasts(halves)
     halves = halves[
@@ -98,7 +98,7 @@ def _split(y: Tensor) -> Tensor | None:
     ]
     if halves.shape[1]:
         return halves[:, (gaps @ _contrasts(halves)).norm(dim=0).argmax()]
-    # What moves every row, as a batch does, is left to the factors. A condition moves a few far.
+    # A batch effect moves every row a little. A condition moves a few rows far: it has heavy tails.
     deviations = _deviations(y, torch.ones_like(y[:1].T))
     halves, full = _candidates(deviations), deviations[counts > 0.7 * width]
     gram = full.T @ full  # by generalized least squares, so that no factor blurs the changes
@@ -126,7 +126,7 @@ def _candidates(deviations: Tensor) -> Tensor:
 
 
 def _high(y: Tensor) -> Tensor:
-    """True for the rows of the higher half, which the limit spares."""
+    """True for the half of the rows with the highest values, which lose few cells to the limit."""
     level = y.nanmean(1)
     return level >= quantiles(level[:, None], 0.5)[0]
 
@@ -154,7 +154,7 @@ def _deviations(y: Tensor, members: Tensor) -> Tensor:
 
 
 def _weights(variance: Tensor) -> Tensor:
-    """They scale the widest rows down, so that no few of them rule."""
+    """Weights that scale down the rows of largest variance, which would dominate."""
     return (variance.nan_to_num() + 4 * variance.nan_to_num().mean() + TINY).rsqrt()
 
 

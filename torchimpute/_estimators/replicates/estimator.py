@@ -30,8 +30,8 @@ from .learning import learn
 from .levels import Levels
 
 FEWEST_ROWS, ROWS_PER_SAMPLE = 100, 2
-# Columns that are not samples of the same features are better served by a full covariance. They
-# vary more within a row, as a share of all the variance, or hardly at all, or have unlike slopes.
+# Replicates differ within a row by a share of the variance in this range, and have like slopes.
+# Other columns are left to `Censored`, whose full covariance suits them better.
 LEAST_NOISE, MOST_NOISE = 2e-4, 0.5
 MOST_SLOPE_SPREAD = 0.08
 
@@ -44,9 +44,9 @@ class Replicates(Estimator):
     slope: Annotated[Tensor, Form("samples")]  # y = slope · z + shift puts them all on one scale
     shift: Annotated[Tensor, Form("samples")]
     levels: Levels
-    # A test takes a draw for readings, so each change that is drawn by chance would be a false
-    # discovery. A draw has the least kind of change that the row leaves this much chance.
-    doubt: float = 0.3
+    # A t-test treats draws as readings, so a change that is drawn by chance becomes a false
+    # discovery. Draws therefore take this quantile of the posterior over the kinds of change.
+    least_chance: float = 0.3
 
     def named_sizes(self) -> dict[str, int]:
         return {"samples": len(self.columns)}
@@ -94,7 +94,7 @@ class Replicates(Estimator):
         more = normal_scores(chunk.batch, width + 2 * count + 2, 1)
         second, picks, nudges = more.split([width, count + 1, count + 1], 2)
 
-        kind = (found.joint.sum((2, 3)).cumsum(1) < self.doubt).sum(1, keepdim=True)
+        kind = (found.joint.sum((2, 3)).cumsum(1) < self.least_chance).sum(1, keepdim=True)
         row = torch.arange(len(y), device=y.device)[:, None]
         state = _pick(found.joint[row, kind].flatten(1), picks[..., -1])  # (rows, draws)
         noise, common = state // len(model.nodes), state % len(model.nodes)

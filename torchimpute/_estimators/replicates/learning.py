@@ -16,7 +16,7 @@ STEPS, LAST_STEPS = 14, 4  # a limit may turn hard in the last ones
 NODES = 48
 NOISES = (0.4, 0.63, 1.0, 1.6, 2.5, 4.0)  # times the typical row's deviation
 CHANGES = (0.12, 0.3, 0.7)  # the deviation of the levels about the common one, in each kind
-# Nothing shows how far under the limit a switched-off level lies, so these are a convention.
+# The data cannot show how far under the limit a switched-off level lies, so these are assumed.
 OFF_DEPTH, OFF_SPREAD = 1.0, 0.25
 SMOOTHING = (0.25, 1.0)  # along the common level: of its prior, and of the noise's given it
 SHARES = (0.6, 0.13, 0.13, 0.13, 0.01)  # equal, each of the changes, and switched off
@@ -44,9 +44,10 @@ def learn(y: Tensor, members: Tensor, limit: Tensor) -> Levels:
 
 
 def _step(model: Levels, learner: DetectionLearner, y: Tensor) -> tuple[Levels, DetectionLearner]:
-    """The table's own empty rows tell nothing: some software drops them, and some adds others.
+    """One step of EM.
 
-    So y has none, and as many are added as the model expects.
+    Some software drops a table's empty rows and some adds others, so their count tells nothing.
+    y has none, and as many are added here as the model expects.
     """
     size = max(1, BLOCK_CELLS // 4 // (model.members.shape[1] * model.prior.numel() * len(SHARES)))
     *found, empty = (_expected(model, part) for part in (*y.split(size), y[:1] * torch.nan))
@@ -77,7 +78,7 @@ def _expected(model: Levels, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _nodes(y: Tensor, limit: Tensor) -> Tensor:
-    """They are closest near the limit, where the chance of a gap changes fast."""
+    """The grid of levels. It is finest near the limit, where the chance of a gap changes fast."""
     low, edge, top = quantiles(y.reshape(-1, 1), 0, 0.02, 1)[:, 0]
     low = low.minimum(limit.nan_to_num(torch.inf).min()) - OFF_DEPTH - 3 * OFF_SPREAD
     steps = torch.arange(NODES, device=y.device).double() / (NODES - 1)
@@ -89,7 +90,7 @@ def _moves(nodes: Tensor, detection: Detection, conditions: int) -> Tensor:
     small, medium, large = (_normal(nodes, nodes, spread) for spread in CHANGES)
     depth = (detection.limit - 1.5 * detection.softness).mean() - OFF_DEPTH
     off = _normal(nodes, depth.maximum(nodes[0] + 2 * OFF_SPREAD)[None], OFF_SPREAD)
-    # Only a row that would have been seen can be switched off. Others need no such reason.
+    # Only a row above the limit can be switched off. The limit alone explains the others' gaps.
     seen = -detection.log_chance(nodes[:, None], nodes.new_tensor(CHANGES[1] ** 2)).expm1().mean(1)
     share = (seen / seen[-1].clamp_min(LEAST_VARIANCE))[:, None] ** 4 / conditions
     some = 2 / conditions
@@ -98,6 +99,6 @@ def _moves(nodes: Tensor, detection: Detection, conditions: int) -> Tensor:
 
 
 def _normal(nodes: Tensor, means: Tensor, deviation: float) -> Tensor:
-    """On the nodes; (means, nodes). Its floor keeps any row possible."""
+    """A normal distribution on the nodes, with no probability of 0; (means, nodes)."""
     logs = torch.gradient(nodes)[0].log() - ((nodes - means[:, None]) / deviation).square() / 2
     return logs.softmax(1).clamp_min(1e-30)

@@ -24,7 +24,7 @@ from ..._core.parts import Form, Part
 from ..censored.detection import Detection
 
 
-class Posterior(NamedTuple):
+class RowPosterior(NamedTuple):
     """Of some rows. A group is a condition or, last of all, the whole row."""
 
     log_chance: Tensor  # (rows,) of the row's readings and gaps
@@ -68,7 +68,7 @@ class Levels(Part):
         pair = torch.broadcast_tensors(self.nodes[:, None], variance + self.blur[:, None] / 2)
         return Moments(*(part.flatten(0, 1) for part in pair))
 
-    def posterior(self, y: Tensor, observed: Tensor) -> Posterior:
+    def posterior(self, y: Tensor, observed: Tensor) -> RowPosterior:
         """y is (rows, samples)."""
         factors, penalty = self._factors(y, observed.double())
         logs, levels = self._at_nodes(y - factors.mean, observed.double())
@@ -80,11 +80,11 @@ class Levels(Part):
         joint = joint - penalty[:, None, None, None] / self.noises / 2
         joint = joint + (self.shares[:, None, None] * self.prior).log()
         total = joint.logsumexp((1, 2, 3), keepdim=True)
-        return Posterior(
+        return RowPosterior(
             total.flatten(), _exp(joint - total), likelihood, messages, levels, factors
         )
 
-    def marginals(self, found: Posterior) -> Tensor:
+    def marginals(self, found: RowPosterior) -> Tensor:
         """Of σ and each group's level; (rows, groups, noises, nodes).
 
         A cell's level is its condition's or else the whole row's, so those two sum to 1.
@@ -101,16 +101,17 @@ class Levels(Part):
         cavity, groups = self.cavities, self.groups
         mean, variance = self.detection.given_missing(*cavity)
         logs, slope = self.detection.log_chance(*cavity), (mean - cavity.mean) / cavity.variance
-        bend = (1 - variance / cavity.variance) / cavity.variance
-        bend = bend.maximum(slope.square() / (LEAST_VARIANCE - 2 * logs))  # no chance passes 1
+        curvature = (1 - variance / cavity.variance) / cavity.variance
+        # With less curvature, the quadratic would give some level a chance above 1.
+        curvature = curvature.maximum(slope.square() / (LEAST_VARIANCE - 2 * logs))
         lost = (1 - seen)[:, None] * groups.T
-        logs, slope, bend = (
-            (lost @ term.T).unflatten(2, self.prior.shape) for term in (logs, slope, bend)
+        logs, slope, curvature = (
+            (lost @ term.T).unflatten(2, self.prior.shape) for term in (logs, slope, curvature)
         )
         counts, sums, squares = ((seen * y**power @ groups)[..., None, None] for power in range(3))
         squares = squares - 2 * sums * self.nodes + counts * self.nodes.square()
         slope = slope + (sums - counts * self.nodes) / self.noises
-        precision = bend + (counts / self.noises + 1 / self.blur)
+        precision = curvature + (counts / self.noises + 1 / self.blur)
         step = slope / precision
         spreads = (precision * self.blur).log() + counts * self.noises.log()
         logs = logs + (slope * step - squares / self.noises - spreads) / 2

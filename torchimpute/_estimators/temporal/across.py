@@ -46,7 +46,7 @@ class AcrossUnits(Estimator):
     stages: tuple[Stage, ...]  # one for each
 
     def is_consistent(self) -> bool:
-        widths = [size * len(self.features) for size in self._sizes()]
+        widths = [size * len(self.features) for size in self.networks.sizes]
         each = [(len(own.encoding.first), own.reach is not None) for own in self.stages]
         return each == [(width, True) for width in widths]
 
@@ -66,7 +66,7 @@ class AcrossUnits(Estimator):
         return model.replace(stages=tuple(training.fit_another(wide.batch) for wide in tables))
 
     def refit(self, training: Training, stage: Stage) -> Self:
-        """Those networks anew that had cells hidden, unless that would take long."""
+        """Fit the networks that had hidden cells again, unless they are many."""
         assert training.fit_another is not None
         hiding = self.networks.of(training.keys)[0][(training.known & ~training.shown).any(1)]
         stages, numbers = list(self.stages), set(hiding.unique().tolist())
@@ -98,13 +98,10 @@ class AcrossUnits(Estimator):
     def cells(self, n_gaps: int, n_draws: int, backend: Backend) -> int:
         return 128 * n_gaps  # with the stage's own windows
 
-    def _sizes(self) -> list[int]:
-        return (self.networks.network + 1).bincount()[1:].tolist()
-
     def _tables(self, z: Tensor, observed: Tensor, keys: Keys) -> Iterator[Wide]:
         """Those of the networks that have rows here."""
         assert keys.stamp is not None
-        (network, place), sizes = self.networks.of(keys), self._sizes()
+        (network, place), sizes = self.networks.of(keys), self.networks.sizes
         order = network.argsort(stable=True)
         numbers, counts = (
             t.tolist() for t in network[order].unique_consecutive(return_counts=True)
@@ -123,7 +120,7 @@ class AcrossUnits(Estimator):
 
 
 def _fill(stage: Stage, chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
-    """The fills, their variance, and their remoteness, which any other unit's reading bounds."""
+    """The fills, their variance and their remoteness, which is below NO_VALUE given any reading."""
     answer = stage.predict(chunk)
     assert answer.variance is not None and answer.estimates.strata is not None
     std = stage.encoding.deviations(answer.z, answer.variance, torch.float64).detach()

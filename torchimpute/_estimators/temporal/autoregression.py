@@ -15,7 +15,7 @@ from ..feature_groups import LARGEST_GROUP
 from .smoother import Grid, expected_moments
 
 PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)  # of a regressor's own variance
-OWN_PENALTY = 8.0  # in steps: a column's own past is nearly free, and others' must earn its place
+OWN_PENALTY = 8.0  # in steps: the cap on the penalty of a column's own lags
 
 
 def random_walk(grid: Grid, variance: Tensor, order: int) -> Tensor:
@@ -88,6 +88,6 @@ def _ridge(gram: Tensor, cross: Tensor, total: Tensor, counts: Tensor) -> Tensor
     error = total[:, None] - (slopes * (cross[:, None] + penalty * slopes)).sum(2)
     freedom = size - (root.square().sum(2) * penalty).sum(2)
     weights = ridge.gcv_weights(error.clamp_min(0) + LEAST_VARIANCE, freedom, counts, 0.25)
-    if width > LARGEST_GROUP:  # so many must forecast what they have in common alike
+    if width > LARGEST_GROUP:  # one penalty for all, so that they forecast their common part alike
         weights = weights.mean(0, keepdim=True)
     return (weights[..., None] * slopes).sum(1)

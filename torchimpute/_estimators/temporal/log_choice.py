@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._core.encodings.log_transform import LogTransform
 
 CANDIDATES = 15  # units, from a hundred ranges down to five decades under the range
-JUMPY = 0.1  # see `_jumpiness`; from here the transform fades, and at twice this it is gone
+JUMPY = 0.1  # a `_jumpiness` above this weakens the transform, and twice this removes it
 MOST_EVIDENCE = 200  # cap the count of pairs, for stability
 
 
@@ -24,7 +24,7 @@ def logs_by_changes(z: Tensor, seen: Tensor, linked: Tensor) -> LogTransform:
     above = (z - low).where(seen, 0.0)
     span = above.amax(0).clamp_min(1e-3)
     pairs = seen & seen.roll(1, 0) & linked[:, None]
-    # A pile of values at the floor would reward any logarithm, so pairs that touch it have no say.
+    # Many values at the minimum would favour any logarithm, so pairs with one are left out.
     pairs &= (above > 0) & (above.roll(1, 0) > 0)
     count = pairs.sum(0).clamp_min(1)
     decades = torch.linspace(-2, 5, CANDIDATES, dtype=z.dtype, device=z.device)
@@ -47,8 +47,8 @@ def logs_by_changes(z: Tensor, seen: Tensor, linked: Tensor) -> LogTransform:
 def _jumpiness(above: Tensor, pairs: Tensor, unit: Tensor) -> Tensor:
     """How far the log moves the midpoint of successive values, relative to their half-distance.
 
-    It is large where a column leaps between its floor and great heights. The likelihood favours a
-    logarithm there too, but fills across a leap would hug the floor, and miss by far.
+    It is large where a column jumps between its minimum and high values. The likelihood favours a
+    logarithm there too, but fills across a jump would stay near the minimum, and be far too low.
     """
     y, before = (above / unit).log1p(), above.roll(1, 0)
     moved = ((y + y.roll(1, 0)) / 2).expm1() * unit - (above + before) / 2

@@ -1,8 +1,8 @@
 """What a row's other readings say of a gap: how far its most related columns are off their course.
 
 Each feature has a few partners, and one regression for every subset of them that a row may have.
-A partner departs in two ways: from a line between the gap's two readings, which tells more in a
-long gap, and from what its own readings led one to expect. Tables are (features, points).
+A partner's departure is measured in two ways: from a straight line across the gap, which tells
+more in a long gap, and from its own expected value. Tables are (features, points).
 """
 
 from dataclasses import dataclass
@@ -49,7 +49,7 @@ class Partners(Part):
             [torch.stack(each) for each in _departures(y, expected, around, features)], 3
         )
         table = torch.cat([departures, own[..., None]], 3)
-        # A wild reading counts as much as one that is a few times the usual size.
+        # Scale a point down where a departure is over three times its usual size.
         scores = (table / torch.cat([size[:, features.T, 0], size], 2)[:, :, None]).abs().amax(3)
         table = table * (3 / scores.clamp_min(3))[..., None]
         gram = (usable @ (table[..., None] * table[..., None, :]).flatten(3)).unflatten(

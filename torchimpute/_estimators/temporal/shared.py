@@ -62,7 +62,7 @@ class SharedPath(Part):
 def _steps(
     y: Tensor, seen: Tensor, line: Timeline, knot: Tensor, linked: Tensor, units: Tensor
 ) -> Tensor:
-    """One feature's mean change into each knot, shrunk where few units vouch for it."""
+    """One feature's mean change into each knot, shrunk where it rests on few units."""
     zeros = torch.zeros_like(units[:, 0])
     before, after = (side[:, 0] for side in line.nearest(seen[:, None]))
     bridged = linked & (before.roll(1) >= 0) & (after >= 0)

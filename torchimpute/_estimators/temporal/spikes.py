@@ -1,4 +1,4 @@
-"""Absurd readings: those that lie much further from their neighbours than a column ever moves."""
+"""Spikes: readings that lie much further from their neighbours than a column usually moves."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ LEAST_SPIKE = 3.0  # deviations
 
 
 def spike_limits(x: Tensor, seen: Tensor, line: Timeline) -> Tensor:
-    """(features,) how far is absurd; inf for a column that hardly ever changes, such as a flag."""
+    """(features,) the jump that makes a spike; inf for a column that seldom changes."""
     usual = quantiles(step_changes(x, seen, line).abs(), 0.98, lower=True)[0]
     return (SPIKE * usual).where(usual > 1e-9, torch.inf).clamp_min(LEAST_SPIKE)
 

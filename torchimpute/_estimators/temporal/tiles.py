@@ -16,7 +16,7 @@ from ..._core.parts import Part
 from ..._core.timeline import Timeline, changes, ends, sort_by
 
 MARGIN = 512
-HOLES = (128, 64, 32, 16, 8, 4)  # the longest is kept that leaves a fifth of the steps with rows
+HOLES = (128, 64, 32, 16, 8, 4)  # `hole` is the largest at which a fifth of the steps have rows
 CYCLES = 7  # on each side of a step, for its seasonal lags
 MOST_CELLS = 2**17  # at a time; more would fall out of a CPU's cache
 CELL_BYTES = 1024  # that an estimator holds for each

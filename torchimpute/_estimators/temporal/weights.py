@@ -6,7 +6,7 @@ from torch import Tensor
 from ..._core.columnwise import totals_by
 from ..._core.linalg import cholesky
 
-PRIOR = 100.0  # cells that the wider regression is worth
+PRIOR = 100.0  # the weight of the pooled regression, in cells
 PASSES = 3
 
 

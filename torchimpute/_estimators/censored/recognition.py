@@ -1,45 +1,28 @@
-"""Hide cells as a higher detection limit would, and notice gaps that look censored."""
+"""Recognize gaps that look censored, in a table that was not said to be."""
 
 import torch
 from torch import Tensor
 from torch.special import ndtri
 
-from ..._core.columnwise import quantiles, sort_columns
+from ..._core.columnwise import quantiles
 from ..._core.constants import FEWEST_CELLS
-from ..._core.holdout.holdout import HIDDEN_SHARE
 from ..._core.linalg import ridge
-
-FEWEST_LEFT = 3  # values that a column keeps
 
 HINT_ROWS = 512
 HINT_COLUMNS = 32
 SIGNIFICANT = 3.0  # standard errors
-AGREEING = 0.6  # of the judged columns
-ABRUPT = 0.45  # a normal has about 1.2, and one that has lost its lowest quarter 0.3
+AGREEING = 0.6  # the share of the tested columns that must point the same way
+ABRUPT = 0.45  # see `_cut_off`: a normal has about 1.2, or 0.3 without its lowest quarter
 BEYOND_CHANCE = 1.3  # times the squared correlation that chance gives
 MANY_COLUMNS = 100
-
-
-def raise_limit(x: Tensor, side: Tensor, share: float = HIDDEN_SHARE) -> tuple[Tensor, Tensor]:
-    """Hide about `share` of each censored column's values, from the end where its gaps lie.
-
-    x is (rows, columns) with NaN at gaps, and `side` (columns,) is 1, −1 or 0. Returns the hidden
-    cells, and each column's raised limit, NaN where nothing is hidden. Ties stay together.
-    """
-    signed = side * x
-    count = (~x.isnan()).sum(0, keepdim=True)
-    place = (share * count).ceil().long().minimum(count - FEWEST_LEFT).clamp_min(0)
-    limit = sort_columns(signed).T.gather(0, place)[0]
-    hidden = signed < limit
-    return hidden, (side * limit).where(hidden.any(0), torch.nan)
 
 
 def looks_censored(sample: Tensor) -> int:
     """1 if the gaps look censored below, −1 if above, and else 0; (rows, numeric columns).
 
-    A censored column's gaps follow the value that the other columns predict for it, in the same
-    direction in most columns. Gaps that depend on another column do so too if the two are
-    alike, but they follow that column better, and leave no abrupt end.
+    Under censoring, a column has its gaps where the other columns predict a low (or high) value.
+    That also happens when its gaps depend on a correlated column. So a column counts only if its
+    own prediction explains its gaps better than any other column, or its values end abruptly.
     """
     sample = sample[:HINT_ROWS]
     if sample.shape[1] >= MANY_COLUMNS and (found := _across_columns(sample)):
@@ -65,7 +48,7 @@ def looks_censored(sample: Tensor) -> int:
 
 
 def _follows_anything(x: Tensor, pattern: Tensor) -> bool:
-    """A quick look, which spares the rest on random gaps: do they correlate with any columns?"""
+    """Whether the gaps correlate with any column. Random gaps stop at this cheap test."""
     signs = _unit_length((x - x.nanmean(0)).sign().nan_to_num().double())
     return bool((signs.T @ pattern).square().mean() * len(x) > BEYOND_CHANCE)
 
