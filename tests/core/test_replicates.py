@@ -109,7 +109,7 @@ def test_fills_match_importance_sampling(fitted, row):
     draws = imputer.sample(x, 2000, generator=torch.Generator().manual_seed(0))[:, 0]
     draws = (encoding.place(draws) * estimator.slope + estimator.shift).numpy()
     cdf = np.bincount(kind, weights).cumsum() / weights.sum()
-    weights = weights * (kind == np.searchsorted(cdf, estimator.doubt))
+    weights = weights * (kind == np.searchsorted(cdf, estimator.least_chance))
     mean = np.average(y, 0, weights)
     deviation = np.average((y - mean) ** 2, 0, weights) ** 0.5
     np.testing.assert_allclose(draws.mean(0)[gaps], mean[gaps], atol=0.07)
