@@ -1,16 +1,22 @@
 """One table for each kind of gap: torchimpute beside the best of the methods usual for it.
 
-Usage: python benchmarks/gaps.py [--plot FILE]
+Usage: python benchmarks/gaps.py FOLDER [--plot FILE]
 
-The first table is WDBC (Wolberg, Street and Mangasarian), and the others are generated.
+The first table is WDBC. The others are public, and complete Parquet files in FOLDER or below it:
+
+  etth1        the first 4,000 hours of ETTh1 (github.com/zhouhaoyi/ETDataset), with `time`
+  produc       Produc of the R package plm, with `group` for the state and `time` for the year
+  metabolites  real_data.csv of github.com/WandeRum/GSimp, its complete columns
+  nci60        1,500 genes of NCI60 in the R package ISLR
 """
 
 import argparse
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from generators import intensities, sensors, with_gaps, with_outages
+from generators import with_gaps, with_outages
 from matplotlib.figure import Figure
 from problems import markdown, tables
 from sklearn.ensemble import ExtraTreesRegressor
@@ -35,32 +41,39 @@ def interpolated(units):
     return np.concatenate([pd.DataFrame(x).interpolate(limit_direction="both") for x in units])
 
 
-def random():
+def read(folder, name):
+    if not (paths := sorted(folder.rglob(f"{name}.parquet"))):
+        raise SystemExit(f"{folder} has no {name}.parquet; --help says where to get it")
+    return pd.read_parquet(paths[0])
+
+
+def random(folder):
     truth = tables(None, 569)["breast_cancer"]
     x = with_gaps(truth)
     return truth, x, impute(x), row_wise(x)
 
 
-def outages(units=1, steps=3000, length=12):
-    truth = sensors(steps, 4, units)
-    x = with_outages(truth, 0.15, length)
-    flat = x.reshape(-1, 4)
-    frame = pd.DataFrame(flat).assign(
-        t=np.tile(range(steps), units), unit=np.repeat(range(units), steps)
-    )
-    ours = impute(frame, time="t", group="unit" if units > 1 else None).to_numpy()[:, :4]
-    return truth.reshape(-1, 4), flat, ours, row_wise(flat) | {"interpolation": interpolated(x)}
+def outages(folder, name="etth1", length=12):
+    frame = read(folder, name)
+    keys = {key: key for key in ("group", "time") if key in frame}
+    frame = frame.sort_values(list(keys))
+    values = frame.drop(columns=list(keys))
+    truth = ((values - values.mean()) / values.std()).to_numpy(float)
+    units = frame["group"].nunique() if "group" in keys else 1
+    x = with_outages(truth.reshape(units, -1, truth.shape[1]), 0.15, length)
+    frame[values.columns] = flat = x.reshape(truth.shape)
+    ours = impute(frame, **keys)[values.columns].to_numpy()
+    return truth, flat, ours, row_wise(flat) | {"interpolation": interpolated(x)}
 
 
-def panels():
-    return outages(units=60, steps=30, length=6)
+def panels(folder):
+    return outages(folder, "produc", length=4)
 
 
-def limits():
-    truth = intensities(500, 8)
-    x = np.where(
-        truth < np.quantile(truth, np.linspace(0.05, 0.4, 8), axis=0).diagonal(), np.nan, truth
-    )
+def limits(folder):
+    truth = read(folder, "metabolites").to_numpy(float)
+    shares = np.linspace(0.05, 0.4, truth.shape[1])
+    x = np.where(truth < np.quantile(truth, shares, axis=0).diagonal(), np.nan, truth)
     least = np.nanmin(x, 0)
     usual = {"half the limit": least / 2, "limit / √2": least / 2**0.5}
     peers = {name: np.log2(np.where(np.isnan(x), fill, x)) for name, fill in usual.items()}
@@ -68,12 +81,8 @@ def limits():
     return np.log2(truth), x, ours, peers | row_wise(np.log2(x), trees=False)
 
 
-def wide():
-    """Sixty samples of 1,000 genes, which rise and fall in modules of ten."""
-    rng = np.random.default_rng(0)
-    truth = rng.normal(size=(60, 4)) @ rng.normal(size=(4, 1000)) / 3
-    truth += rng.normal(size=(60, 100)).repeat(10, 1) * rng.uniform(-1, 1, 1000)
-    truth += 0.4 * rng.normal(size=truth.shape)
+def wide(folder):
+    truth = read(folder, "nci60").to_numpy(float)
     x = with_gaps(truth, 0.1)
     by_gene = {f"{name} on genes": fill.T for name, fill in row_wise(x.T, trees=False).items()}
     return truth, x, impute(x), by_gene | {"KNNImputer": KNNImputer().fit_transform(x)}
@@ -84,13 +93,16 @@ KINDS |= {"Detection limits": limits, "Wide tables": wide}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
     parser.add_argument("--plot", metavar="FILE")
-    path, rows = parser.parse_args().plot, []
+    args, rows = parser.parse_args(), []
     warnings.simplefilter("ignore")
     figure = Figure((12, 3.1), dpi=110, layout="constrained")
     for axes, (kind, problem) in zip(figure.subplots(1, 5), KINDS.items(), strict=True):
-        truth, x, ours, peers = problem()
+        truth, x, ours, peers = problem(args.folder)
         fills = {
             name: ((fill - truth.mean(0)) / truth.std(0))[np.isnan(x)]
             for name, fill in ({"truth": truth, "torchimpute": ours} | peers).items()
@@ -119,8 +131,8 @@ def main():
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("fill")
     print(markdown(["RMSE in deviations", "torchimpute", "best usual method", "its RMSE"], rows))
-    if path:
-        figure.savefig(path)
+    if args.plot:
+        figure.savefig(args.plot)
 
 
 if __name__ == "__main__":

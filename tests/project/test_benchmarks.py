@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.stats
 
 FOLDER = Path(__file__).parents[2] / "benchmarks"
 
@@ -126,3 +127,32 @@ def test_sequences_on_a_folder(script, tmp_path, monkeypatch, capsys):
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "walks" in line]
     mean, last, layer = (float(row[2]) for row in rows)
     assert layer < last < mean and all(float(row[3].split()[0]) > 0.9 for row in rows)
+
+
+def test_published_benchmarks_read_their_sources_files(script, tmp_path, monkeypatch, capsys):
+    pd, published = importlib.import_module("pandas"), script("published")
+    monkeypatch.setattr(sys, "argv", ["published.py", str(tmp_path)])
+    with pytest.raises(SystemExit):
+        published.main()
+    assert "where to get them" in capsys.readouterr().err
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(365, 1)).cumsum(0) + 0.1 * rng.normal(size=(365, 3))
+    for folder in "uci/iris/data", "energy":
+        (tmp_path / folder).mkdir(parents=True)
+    np.savetxt(tmp_path / "uci/iris/data/data.txt", np.c_[x, x[:, 0] > 0])
+    pd.DataFrame(x[:100]).to_csv(tmp_path / "energy/fat.csv", index=False)
+    log = pd.DataFrame(x, pd.date_range("2014-05-01", periods=365, name="datetime"))
+    log.to_csv(tmp_path / "pm25_ground.txt")
+    log.mask(rng.random(x.shape) < 0.1).to_csv(tmp_path / "pm25_missing.txt")
+    np.testing.assert_allclose(published.tables(tmp_path, "uci", published.UCI)["iris"], x)
+    published.main()
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()]
+    ours = {row[0][2:]: row[1] for row in rows if len(row) == 5}
+    assert all(0 < float(ours[name]) < 0.6 for name in ("iris", "fat, 10%", "AQI-36"))
+
+
+def test_the_energy_distance_is_scipys_in_one_column(script):
+    a, b = np.random.default_rng(0).normal(size=(2, 50, 1))
+    expected = 25 * (scipy.stats.energy_distance(a[:, 0], b[:, 0]) / a.std(ddof=1) ** 0.5) ** 2
+    assert script("published").energy_distance(a, b) == pytest.approx(expected)
