@@ -9,7 +9,7 @@ from .evaluation import Evaluation, evaluate
 from .module import Explanation, Imputer, impute
 from .pooling import Pooled, pool
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Evaluation",
     "Explanation",
