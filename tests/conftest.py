@@ -42,6 +42,7 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 def pytest_addoption(parser):
     parser.addoption("--cuda", action="store_true", help=f"run {CUDA_SELECTION} on a CUDA device")
+    parser.addoption("--engines", action="store_true", help="also start Dask, Spark and Ray")
 
 
 def pytest_configure(config):

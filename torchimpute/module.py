@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from . import _notices, _portable
+from . import _engines, _notices, _portable
 from ._core.batch import UNKNOWN_ROW
 from ._model import inspection, operator, saving
 from ._model.findings import Finding, RowsLeft
@@ -23,6 +23,7 @@ from ._tables.batches import is_stream
 from ._tables.columns import Column, passed
 from ._tables.embedding import Encoded
 from ._tables.frames import Frame
+from ._tables.lazy import engine_of
 
 __all__ = ["Explanation", "Imputer", "impute"]
 
@@ -89,11 +90,11 @@ class Imputer(nn.Module):
     def fit(self, x: Any, observed: Any = None, *, lengths: Any = None) -> Self:
         """Learn the reference from a table, which may have gaps of its own.
 
-        x may also be a DataLoader or any iterable of batches, or of (batch, labels) pairs. A
-        seeded uniform sample of `max_reference` rows is then kept, 100,000 by default.
+        x may also be a DataLoader or any iterable of batches, or of (batch, labels) pairs, or
+        a lazy table of Polars, Dask, Spark or Ray. A seeded uniform sample of `max_reference` rows
+        is then kept, 100,000 by default.
         """
-        table = reading.prepare(x, observed, self._options, "x", lengths=lengths)
-        return self._fit(table)
+        return self._fit(_prepare(x, observed, self._options, "x", lengths))
 
     def _fit(self, table: reading.Prepared, every_row: bool = False) -> Self:
         """`every_row` is filled where a model is to be fed, even one that has no reading."""
@@ -114,7 +115,13 @@ class Imputer(nn.Module):
 
         `lengths` counts the steps of each series in a padded batch, (batch, steps, columns).
         Padding informs no fill, and comes back as it was, with column means for any NaN.
+
+        A lazy table of Polars, Dask, Spark or Ray comes back as one, which its engine will fill.
         """
+        if not isinstance(x, Tensor) and engine_of(x):
+            drawing = (self.draw and self.training) or None
+            _engines.refuse(x, observed=observed, rows=rows, lengths=lengths, draw=drawing)
+            return _engines.fill(fitted_of(self), x)
         table, values = self._complete(x, observed, rows, lengths)
         return table.filled(values, self._options.add_indicator)
 
@@ -299,7 +306,7 @@ def fitted_of(imputer: Imputer) -> Fitted:
 def impute(
     x: Any, reference: Any = None, *, observed: Any = None, lengths: Any = None, **options: Any
 ) -> Any:
-    """x with its gaps filled, as the same kind of tensor, array or data frame.
+    """x with its gaps filled, as the same kind of tensor, array, data frame or lazy table.
 
     Args:
         x: The table; (..., columns). Gaps are NaN, or null in a data frame.
@@ -310,6 +317,14 @@ def impute(
     if "draw" in options:
         raise TypeError("draw is for a layer; for draws, call Imputer().fit(x).sample(x, n)")
     chosen = Options.from_keywords(options)
+    if engine_of(x):
+        _engines.refuse(x, observed=observed, lengths=lengths)
+        if chosen.causal and reference is None:
+            raise ValueError(
+                "a lazy table cannot be its own reference with causal=True, since its sample would "
+                "hold later rows; pass earlier rows as the reference"
+            )
+        return Imputer(**options).fit(x if reference is None else reference)(x)
     if reference is None and is_stream(x):
         raise TypeError("x holds batches; call Imputer().fit(batches), and then fill each batch")
     if reference is None and 0 in getattr(x, "shape", ())[:-1]:  # nothing to learn from or to fill
@@ -319,7 +334,7 @@ def impute(
     if reference is None:
         table = reading.prepare(x, observed, chosen, "x", lengths=lengths)
     else:
-        table = reading.prepare(reference, None, chosen, "reference")
+        table = _prepare(reference, None, chosen, "reference")
     fitted, noticed = learn(table, chosen, home, lasting=False)
     if reference is None:
         fitted, noticed = for_own_rows(fitted, noticed, table)
@@ -329,6 +344,15 @@ def impute(
     real = rows.x if padding is None else rows.x[: len(padding)][~padding]
     _warn(fitted, noticed, table, real, rows)
     return rows.filled(fitted.complete(rows.asked), chosen.add_indicator)
+
+
+def _prepare(
+    data: Any, observed: Any, options: Options, name: str, lengths: Any = None
+) -> reading.Prepared:
+    if not engine_of(data):
+        return reading.prepare(data, observed, options, name, lengths=lengths)
+    _engines.refuse(data, observed=observed, lengths=lengths)
+    return _engines.prepare(data, options, name)
 
 
 def _for_writing(fitted: Fitted, rows: Table | Frame) -> Table | Frame:

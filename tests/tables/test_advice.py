@@ -133,8 +133,8 @@ ADVICE = {
         lambda: impute(FRAME["b"][[1, 3, 12]].to_frame()),
     ),
     r"call collect\(\)": (
-        lambda: impute(pl.from_pandas(FRAME).lazy()),
-        lambda: impute(pl.from_pandas(FRAME).lazy().collect()),
+        lambda: fit(FRAME).explain(pl.from_pandas(FRAME).lazy()),
+        lambda: fit(FRAME).explain(pl.from_pandas(FRAME).lazy().collect()).values,
     ),
     "not a table of numbers.*pass a tensor, an array or a data frame": (
         lambda: impute(FRAME.to_dict("records")),

@@ -320,7 +320,7 @@ def test_frames_that_are_ambiguous_or_not_computed():
     with pytest.raises(ValueError, match="unique column names"):
         impute(pd.DataFrame([[1.0, 2.0]], columns=["a", "a"]))
     with pytest.raises(TypeError, match="collect"):
-        Imputer().fit(pl.LazyFrame({"x": X}))
+        Imputer().fit([pl.DataFrame({"x": X}), pl.LazyFrame({"x": X})])
     with pytest.raises(TypeError, match="to_frame"):
         Imputer().fit(gappy(columns=2))(pd.Series({"b": 1.0, "a": np.nan}))
 

@@ -32,20 +32,34 @@ def for_kernels() -> int:
 
 
 @contextmanager
-def lent_to_kernels(wanted: bool) -> Iterator[None]:
-    """Torch runs on one thread in here. `torch.set_num_threads` would change other threads too."""
+def limited_to(threads: int) -> Iterator[None]:
+    """For the calling thread's work alone. `torch.set_num_threads` would change others' too."""
     count = torch.get_num_threads()
-    if not wanted or count == 1 or not hasattr(_torch(), "omp_set_num_threads"):
+    if threads == count or not hasattr(_torch(), "omp_set_num_threads"):
         yield
         return
     set_mkl = getattr(_torch(), "MKL_Set_Num_Threads_Local", int)
-    token, mkl = _lent.set(count), set_mkl(1)
-    _torch().omp_set_num_threads(1)
+    mkl = set_mkl(threads)
+    _torch().omp_set_num_threads(threads)
     try:
         yield
     finally:
         _torch().omp_set_num_threads(count)
         set_mkl(mkl)
+
+
+@contextmanager
+def lent_to_kernels(wanted: bool) -> Iterator[None]:
+    """Torch runs on one thread in here."""
+    count = torch.get_num_threads()
+    if not wanted or count == 1 or not hasattr(_torch(), "omp_set_num_threads"):
+        yield
+        return
+    token = _lent.set(count)
+    try:
+        with limited_to(1):
+            yield
+    finally:
         _lent.reset(token)
 
 

@@ -10,12 +10,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .._core.batch import Batch, Keys
+from .lazy import refuse_lazy
 
 WITH_FLOAT64 = ("cpu", "cuda", "meta")  # rows on another kind of device are filled on the CPU
-REMEDIES = {
-    "Series": "pass a data frame: to_frame() makes it a column, and to_frame().T a row",
-    "LazyFrame": "call collect() on it",
-}
+REMEDIES = {"Series": "pass a data frame: to_frame() makes it a column, and to_frame().T a row"}
 
 
 class Table(NamedTuple):
@@ -195,6 +193,7 @@ def _floats(data: Any, name: str) -> Tensor:
 
 
 def _from_array(data: Any, name: str) -> Tensor:
+    refuse_lazy(data, name)
     kind = type(data).__name__
     if kind in REMEDIES or not (hasattr(data, "__array__") or isinstance(data, list | tuple)):
         remedy = REMEDIES.get(kind, "pass a tensor, an array or a data frame")

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from . import frames
 from .arrays import read_array, refuse_ragged
 from .caller import warn_caller
+from .lazy import refuse_lazy
 
 LABEL = re.compile(r"(?i)(\['|\.)(labels?|targets?)\b")  # in a name such as batch['label']
 
@@ -22,6 +23,7 @@ LABEL = re.compile(r"(?i)(\['|\.)(labels?|targets?)\b")  # in a name such as bat
 def is_stream(data: Any) -> bool:
     """Whether `data` holds batches. A list of rows is a table, and a list of tables is not."""
     refuse_ragged(data, "x")
+    refuse_lazy(data, "x")
     if isinstance(data, list | tuple):
         entries = _entries(data[0], False).values() if data else ()
         return any(len(getattr(entry, "shape", ())) > 1 for entry in entries)

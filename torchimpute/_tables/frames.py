@@ -84,7 +84,7 @@ class Frame(NamedTuple):
             if gaps.any()
         ]
         if warn:
-            _warn_of_wider_types(self.series, changed)
+            warn_of_wider_types(self.series, changed)
         if indicator:
             marks = dict(zip(map(indicator_name, self.names), missing, strict=True))
             if taken := [name for name in self.source.columns if name in marks]:
@@ -114,7 +114,7 @@ class Frame(NamedTuple):
         return [self.filled(draw) for draw in values]
 
 
-def _warn_of_wider_types(before: list[Any], after: list[Any]) -> None:
+def warn_of_wider_types(before: list[Any], after: list[Any]) -> None:
     old = {one.name: one.dtype for one in before if one.dtype.is_numeric()}
     wider = {
         one.name: f"{old[one.name]} to {one.dtype}"

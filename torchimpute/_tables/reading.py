@@ -65,12 +65,18 @@ def prepare(
         found = _prepare_array(read_array(data, observed, name), options, name, series, lengths)
     if numbers is None:
         return found
-    if found.keys and found.keys.clock.kind == "order" and options.group is None and series is None:
-        # The sampled stretches lie apart, so each row's time is its place in the whole stream.
-        found = found._replace(keys=found.keys._replace(stamp=numbers.double()))
-    elif found.keys:
+    if found.keys and found.keys.clock.kind != "order":
         streams.refuse_shuffled(found.keys, numbers)
-    return found._replace(numbers=numbers, n_rows=None)
+    return as_sample(found, numbers, series is None)
+
+
+def as_sample(found: Prepared, numbers: Tensor, one_table: bool = True) -> Prepared:
+    """The rows as those of a longer table that have these `numbers`."""
+    keys = found.keys
+    if keys and keys.clock.kind == "order" and found.options.group is None and one_table:
+        # The sampled stretches lie apart, so each row's time is its place in the whole table.
+        keys = keys._replace(stamp=numbers.double())
+    return found._replace(keys=keys, numbers=numbers, n_rows=None)
 
 
 def _prepare_array(
