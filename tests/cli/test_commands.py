@@ -212,6 +212,12 @@ def test_choosing_columns(shell):
         assert shell.fill(known + "9,,\n", "--method=knn", *flags)[0] == f"{known}{last}\n"
 
 
+def test_bounds_for_each_column_beside_a_time_and_an_identifier(shell):
+    known = "t,id,a,b\n" + "".join(f"{i},{i},{i % 3},{i % 5}\n" for i in range(30))
+    filled, _ = shell.fill(known + "30,30,,\n", "--time=t", "--bounds=[0,0,7,8],[0,0,7,8]")
+    assert filled == known + "30,30,7,8\n"
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

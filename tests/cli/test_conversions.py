@@ -21,7 +21,7 @@ import pytest
 from shell import as_text
 
 from torchimpute.cli import source
-from torchimpute.cli.formats import packed
+from torchimpute.cli.formats import compression
 
 TEXTS = ["Null", "+33612340000", "007", "1.10", "=1+1", "#N/A", ' a, "b"', "é\nø", "<b>&", "1e5"]
 ALONE = ["text", "sparse", "day"]
@@ -251,7 +251,7 @@ def test_checksums_are_verified(shell):
 @pytest.mark.parametrize("suffix", ["csv.gz", "csv.bz2", "csv.xz", "csv.zst", "xlsx"])
 def test_a_file_that_swells_is_refused(shell, monkeypatch, suffix):
     FORMATS[suffix][0]({f"c{j}": ["a" * 30_000 + str(j)] for j in range(80)}, f"in.{suffix}")
-    monkeypatch.setattr(packed, "SMALL", 2**20)
+    monkeypatch.setattr(compression, "SMALL", 2**20)
     assert "200 times its size" in shell.refuses("fill", f"in.{suffix}", "-o", "out.csv")
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from torchimpute.cli.formats import excel, packed
+from torchimpute.cli.formats import compression, excel
 
 FRAME = pd.DataFrame({"a": [1, 8] * 6 + [8], "b": [2, 9] * 6 + [None]})
 
@@ -59,8 +59,8 @@ def test_a_workbook_with_macros_and_a_stray_cell(shell):
 
 
 def test_a_file_that_swells_can_be_unpacked_first(shell, monkeypatch):
-    monkeypatch.setattr(packed, "SMALL", 0)
-    monkeypatch.setattr(packed, "MOST_SWELLING", 1)
+    monkeypatch.setattr(compression, "SMALL", 0)
+    monkeypatch.setattr(compression, "MOST_EXPANSION", 1)
     FRAME.to_csv("in.csv.gz", index=False), FRAME.to_excel("in.xlsx", index=False)
     assert "unpack it yourself" in shell.refuses("fill", "in.csv.gz", "-o", "out.csv")
     assert "save the sheet as CSV" in shell.refuses("fill", "in.xlsx", "-o", "out.csv")

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.batch import Keys
 from .._core.timeline import changes, sort_by
 from .._options import Options
-from . import index_levels, keys, stamps, time_parts
+from . import index_levels, keys, settings, stamps, time_parts
 from .columns import DATES, NO_VALUES, UNSUPPORTED, Column
 from .roles import ENOUGH, IDENTIFIER, WHEN
 
@@ -36,7 +36,7 @@ def unused_keys(
     def keys_for(group: str | None) -> Keys | None:
         chosen = Options(time=time or options.time, group=group or options.group)
         with suppress(ValueError):
-            return keys.of_frame(frame, *keys.names_in(chosen, names), chosen)
+            return keys.of_frame(frame, *settings.names_in(chosen, names), chosen)
         return None
 
     alone, gappy = keys_for(None), x[:, x.isnan().any(0)]

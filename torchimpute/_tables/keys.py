@@ -11,12 +11,12 @@ from torch import Tensor
 from .._core.batch import Clock, Keys
 from .._core.holdout.duplicates import occurrences
 from .._core.seeded import mix
-from .._options import Options, several
+from .._options import Options
 from . import index_levels, stamps, time_parts
-from .columns import GROUP, TIME, Label, label, locate
+from .columns import GROUP, TIME, Label, label
 from .dates import NUMERALS
 from .series import factorize
-from .settings import key_positions
+from .settings import names_in
 
 REASONS = TIME, GROUP  # for which a column is passed through
 NAMELESS = 0  # the hash of a gap in a group column
@@ -26,8 +26,8 @@ def of_array(
     x: Tensor, series: Tensor | None, options: Options, fitted: Clock | None = None
 ) -> Keys:
     """x is (rows, columns). `series` numbers the entries of a (..., steps, columns) table."""
-    time, group = key_positions(options, range(x.shape[1]))
-    cells = {j: x[:, j].detach().double().cpu() for j in (*time, *group)}
+    time, group = names_in(options, range(x.shape[1]))
+    cells = {j: x[:, int(j)].detach().double().cpu() for j in (*time, *group)}
     spellings = _spellings(fitted, len(time))
     when = [stamps.of_numbers(j, cells[j].numpy(), s) for j, s in zip(time, spellings, strict=True)]
     hashes = [_hash_numbers(cells[j]) for j in group]
@@ -54,18 +54,6 @@ def of_frame(
     spellings = _spellings(fitted, len(columns))
     when = [stamps.read(*pair, start) for pair in zip(columns, spellings, strict=True)]
     return _keys(len(frame), when, fitted, list(map(_hash_series, whose)), None, options, start)
-
-
-def names_in(options: Options, names: Sequence[Label]) -> tuple[list[Label], list[Label]]:
-    """Of the time's columns and the group's, among which there may be levels of an index."""
-    time, group = (
-        [own if isinstance(own, str) else names[locate(own, names, key)] for own in several(given)]
-        for key, given in (
-            ("time", () if options.time is True else options.time),
-            ("group", options.group),
-        )
-    )
-    return time, group
 
 
 def _spellings(fitted: Clock | None, count: int) -> Sequence[str]:

@@ -108,7 +108,8 @@ def _padded_by(x: Tensor) -> tuple[str, ...]:
 def _prepare_frame(frame: Any, options: Options, name: str, numeric: Collection[Label]) -> Prepared:
     _demand_table(frame.shape, name)
     table, columns, kept = _survey(frame, options, name, numeric)
-    options = dataclasses.replace(options, bounds=_used_bounds(options, columns))
+    bounds = settings.bounds_for(table.names, options.bounds, [column.name for column in columns])
+    options = dataclasses.replace(options, bounds=bounds)
     found = _prepared(table, columns, kept, options, name)._replace(columns=columns)
     if not table.x.isnan().any():
         return found
@@ -161,7 +162,7 @@ def _survey(
     names = [label(own) for own in frame.columns]
     settings.demand_keys(options, names, index_levels.names(frame))
     own_keys = (
-        keys.of_frame(frame, *keys.names_in(options, names), options)
+        keys.of_frame(frame, *settings.names_in(options, names), options)
         if options.in_context
         else None
     )
@@ -223,7 +224,7 @@ class Reader:
     def __call__(self, data: Any, observed: Any = None, lengths: Any = None) -> Table | Frame:
         if isinstance(data, Tensor) or not is_frame(data):
             table = read_array(data, observed)
-            if self.columns and any(keys.names_in(self.options, self.names)):
+            if self.columns and any(settings.names_in(self.options, self.names)):
                 raise TypeError(
                     "the imputer was fitted on a data frame with time or group columns, which an "
                     "array lacks; pass a data frame, or fit on an array and give their positions"
@@ -243,7 +244,7 @@ class Reader:
             return rows
         if self.columns is None:
             rows.x[:, self.time + self.group] = 0.0
-        return rows._replace(keys=self.keys(frame, *keys.names_in(self.options, names)))
+        return rows._replace(keys=self.keys(frame, *settings.names_in(self.options, names)))
 
     def checks(self, x: Tensor) -> bool:
         """Whether x's values may be looked at, to refuse them or to warn of them."""
@@ -337,15 +338,3 @@ def _demand_table(shape: tuple[int, ...], name: str) -> None:
             f"{name} has {shape[-1]:,} columns and the limit is {MAX_FEATURES:,}; impute it in "
             "groups of columns"
         )
-
-
-def _used_bounds(options: Options, columns: Sequence[Column]) -> Any:
-    """`bounds` without those of the columns that are passed through."""
-    if not isinstance(options.bounds, tuple):
-        return options.bounds
-    return [
-        [bound for bound, column in zip(side, columns, strict=True) if column.role != "passed"]
-        if isinstance(side, tuple) and len(side) == len(columns)
-        else side
-        for side in options.bounds
-    ]

@@ -46,28 +46,40 @@ def for_columns(options: Options, names: Sequence[Label]) -> list[Setting]:
     return settings
 
 
-def key_positions(options: Options, names: Sequence[Label]) -> tuple[list[int], list[int]]:
-    """Where the time's columns and the group's are. A name that is absent is an index level's."""
+def names_in(options: Options, names: Sequence[Label]) -> tuple[list[Label], list[Label]]:
+    """Of the time's columns and the group's, among which there may be levels of an index."""
+    given = {"time": () if options.time is True else options.time, "group": options.group}
     time, group = (
-        [
-            locate(own, names, key)
-            for own in several(given)
-            if own in names or not isinstance(own, str)
-        ]
-        for key, given in (
-            ("time", () if options.time is True else options.time),
-            ("group", options.group),
-        )
+        [own if isinstance(own, str) else names[locate(own, names, key)] for own in several(value)]
+        for key, value in given.items()
     )
     return time, group
 
 
+def key_positions(options: Options, names: Sequence[Label]) -> list[list[int]]:
+    """Where the time's columns are, and where the group's."""
+    return [[names.index(n) for n in own if n in names] for own in names_in(options, names)]
+
+
 def demand_keys(options: Options, names: Sequence[Label], levels: Sequence[str] = ()) -> None:
     """Each name of a time or a group must be a column's, or one of an index's `levels`."""
-    for key in "time", "group":
-        for own in several(getattr(options, key)):
-            if isinstance(own, str) and own not in levels:
-                locate(own, names, key)
+    for key, own in zip(("time", "group"), names_in(options, names), strict=True):
+        for name in own:
+            if isinstance(name, str) and name not in levels:
+                locate(name, names, key)
+
+
+def bounds_for(kept: Sequence[Label], bounds: Any, names: Sequence[Label]) -> Any:
+    """The `bounds` of the `kept` columns, where a side has one for each of the table's `names`."""
+    if not isinstance(bounds, tuple | list):
+        return bounds
+    place = {name: j for j, name in enumerate(names)}
+    return [
+        [side[place[name]] for name in kept]
+        if isinstance(side, tuple | list) and len(side) == len(names)
+        else side
+        for side in bounds
+    ]
 
 
 def numeric_markers(settings: Sequence[Setting], coded: Sequence[int]) -> Tensor | None:

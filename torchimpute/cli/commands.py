@@ -25,11 +25,11 @@ from ..evaluation import KINDS, run_holdout
 from . import folders, learning, output, summary
 from .filling import BatchFiller, Tally, stacks
 from .formats import format_of, open_source, suffix_of
-from .formats.packed import CODECS, packing
+from .formats.compression import CODECS, compressing
 from .formats.parquet import ParquetData
 from .formats.typed import TooNarrow
-from .learning import FileModel
-from .source import Source, bar, reading, resolve
+from .matching import FileModel, censored_sides, key_reader
+from .source import Source, bar, naming_errors, resolve
 
 PICTURES = ("png", "svg", "pdf")
 
@@ -87,7 +87,7 @@ def _fill_file(source: Source, flags: Namespace, kind: type[Source] | None) -> T
     suffix, failure = suffix_of(flags.output), f"cannot write {flags.output}"
     if kind:  # write no rows, to fail before the fit on a missing extra, a name or a type
         blank = pa.schema((name, pa.float64()) for name in source.names)
-        with reading(failure):
+        with naming_errors(failure):
             tables = iter([getattr(source, "schema", blank).empty_table()])
             kind.write(tables, io.BytesIO(), suffix, source)
     if flags.draws:
@@ -96,14 +96,17 @@ def _fill_file(source: Source, flags: Namespace, kind: type[Source] | None) -> T
         source.notes.append(f"The output {what} (--seed {flags.seed}).")
 
     def write(filler: BatchFiller) -> None:
-        with output.new_file(flags.output, readers) as plain, packing(plain, flags.output) as file:
+        with (
+            output.new_file(flags.output, readers) as plain,
+            compressing(plain, flags.output) as file,
+        ):
             if not kind:
                 source.rewrite(file, filler, suffix)
             elif not source.rows:
                 raise ValueError(f"{failure}: there are no rows")
             else:
                 source.check_conversion(kind, filler.wanted)
-                with reading(failure):
+                with naming_errors(failure):
                     kind.write(_completions(source, flags, filler), file, suffix, source)
 
     return _fit_and_write(source, flags, write)
@@ -196,14 +199,14 @@ def _filler(
     wanted = set(resolve(flags.only, source.names, "--only") or source.names)
     if isinstance(source, ParquetData):
         wanted -= set(source.partitions)
-    source.censored = learning.censored_sides(model)
+    source.censored = censored_sides(model)
     for name, markers in model.fitted.read.markers_of(model.columns).items():
         source.mark(str(name), markers)
     columns = source.match(model.columns)
     rows = source.rows * (flags.draws or 1) if rows is None else rows
     device = learning.device_for(flags, rows * len(columns))
     fitted = model.fitted.replace(device=device).to(torch.device(device))
-    keys = learning.key_reader(model, source)
+    keys = key_reader(model, source)
     filler = BatchFiller(fitted, columns, wanted, flags, partial(source.values, columns), keys)
     if taken := [name for name in filler.added if name in source.names]:
         raise ValueError(f"{source.label} has a column {taken[0]!r} already; rename it")

@@ -20,8 +20,9 @@ from .._options import RUNTIME, Options
 from .errors import FAILURES, one_line
 from .filling import BatchFiller, Tally
 from .formats.parquet import ParquetData, stamp_of
-from .formats.typed import Part
-from .learning import FileModel, fill_options, model_for
+from .formats.typed import FilePart
+from .learning import fill_options, model_for
+from .matching import FileModel
 from .output import readers_of
 
 DONE = "_SUCCESS"
@@ -141,7 +142,7 @@ def _gather(value: T) -> list[T]:
     return values
 
 
-def _missing(parts: Sequence[Part], folder: Path, stamp: str) -> list[Part]:
+def _missing(parts: Sequence[FilePart], folder: Path, stamp: str) -> list[FilePart]:
     """The parts that an earlier run of the same job did not finish."""
     check_folder(str(folder))
     names, done = {part.name for part in parts}, set()
@@ -168,9 +169,9 @@ def _open_folder(folder: Path, readers: Readers) -> None:
         shutil.rmtree(draft)
 
 
-def _distribute(parts: Sequence[Part], size: int) -> list[list[Part]]:
+def _distribute(parts: Sequence[FilePart], size: int) -> list[list[FilePart]]:
     """The largest parts first, each to the rank with the fewest rows so far."""
-    shares: list[list[Part]] = [[] for _ in range(size)]
+    shares: list[list[FilePart]] = [[] for _ in range(size)]
     loads = [0] * size
     for part in sorted(parts, key=lambda part: -part.rows):
         rank = loads.index(min(loads))
@@ -180,7 +181,12 @@ def _distribute(parts: Sequence[Part], size: int) -> list[list[Part]]:
 
 
 def _write(
-    source: ParquetData, part: Part, folder: Path, filler: BatchFiller, stamp: str, readers: Readers
+    source: ParquetData,
+    part: FilePart,
+    folder: Path,
+    filler: BatchFiller,
+    stamp: str,
+    readers: Readers,
 ) -> None:
     path = folder / part.name
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -188,7 +194,7 @@ def _write(
         source.rewrite_part(part, file, filler, f"{stamp}/{part.name}")
 
 
-def _stamp(flags: Namespace, digests: list[str], parts: Sequence[Part]) -> str:
+def _stamp(flags: Namespace, digests: list[str], parts: Sequence[FilePart]) -> str:
     """A hash of everything that decides the output: the input, the model and the flags."""
     origin = Path(flags.model or flags.reference or os.devnull)
     job = {

@@ -42,7 +42,7 @@ class Source(ABC):
         self.notes: list[str] = []
         self.alone: dict[str, str] = {}  # the columns that are not filled, each with the reason
         self.marked = defaultdict[str, set[str]](set)  # by column, the markers that were met
-        with reading(self):
+        with naming_errors(self):
             self.open()
 
     def __str__(self) -> str:
@@ -76,9 +76,9 @@ class Source(ABC):
     def filled(self, filler: BatchFiller) -> Iterator[pa.Table]:
         """All the columns, with the gaps filled, for any format's `write`."""
 
+    @abstractmethod
     def rewrite(self, file: BinaryIO, filler: BatchFiller, suffix: str) -> None:
         """Write a copy in the same format, with the gaps filled."""
-        self.write(self.filled(filler), file, suffix, self)
 
     @staticmethod
     @abstractmethod
@@ -158,7 +158,7 @@ def resolve(
 
 
 @contextmanager
-def reading(label: object) -> Iterator[None]:
+def naming_errors(label: object) -> Iterator[None]:
     """Name the file in errors about its contents."""
     try:
         yield

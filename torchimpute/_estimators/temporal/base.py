@@ -74,10 +74,9 @@ class Temporal(Estimator):
                 if name not in tables:
                     tables[name] = part.new_zeros(len(x), *part.shape[1:])
                 tables[name][points[home]] = part[home]
-        width = chunk.z.shape[1]
-        return Prediction(
-            **{name: widened(t[whole.point], self.features, width) for name, t in tables.items()}
-        )
+        for name, table in tables.items():
+            tables[name] = widened(table[whole.point], self.features, chunk.z.shape[1])
+        return Prediction(**tables)
 
     def fill(self, x: Tensor, seen: Tensor, line: Timeline, detailed: bool) -> dict[str, Tensor]:
         """The fields of a `Prediction`, for the points of some tiles and the modelled features."""

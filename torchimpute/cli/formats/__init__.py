@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ..source import Source, reading
-from . import packed
+from ..source import Source, naming_errors
+from . import compression
 from .delimited import TextFile
 from .excel import Workbook
 from .ipc import ArrowFile
@@ -33,7 +33,7 @@ CHOICE = ".csv, .tsv, .parquet, .arrow, .xlsx, .dta, .sav or .npy"
 def suffix_of(name: str) -> str:
     """That of the table's format, under any compression."""
     path = Path(name.lower())
-    return Path(path.stem).suffix if path.suffix in packed.CODECS else path.suffix
+    return Path(path.stem).suffix if path.suffix in compression.CODECS else path.suffix
 
 
 @contextmanager
@@ -48,11 +48,11 @@ def open_source(name: str, flags: Namespace) -> Iterator[Source]:
         if name == "-" or not path.is_file():  # a stream can be read only once
             stream = sys.stdin.buffer if name == "-" else stack.enter_context(path.open("rb"))
             path = _scratch(stack)
-            with packed.scratch_failures(label), path.open("wb") as copy:
+            with compression.scratch_failures(label), path.open("wb") as copy:
                 shutil.copyfileobj(stream, copy)
-        if codec := packed.codec_of(_start(path)):
-            with reading(label), packed.scratch_failures(label):
-                packed.unpack(codec, path, path := _scratch(stack))
+        if codec := compression.codec_of(_start(path)):
+            with naming_errors(label), compression.scratch_failures(label):
+                compression.unpack(codec, path, path := _scratch(stack))
         start = _start(path)
         begun = (kind for kind in FORMATS if re.match(kind.magic, start) and b"\0" in start)
         yield next(begun, SUFFIXES.get(suffix, TextFile))(path, label, flags)

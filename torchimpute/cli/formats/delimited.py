@@ -15,13 +15,14 @@ from ..._tables.arrow import scatter
 from ..._tables.cells import MARKERS
 from ..._tables.columns import NO_VALUES, Column, Label, listing
 from ..filling import DRAW, BatchFiller, places
-from ..source import Source, bar, batch_rows, counted_rows, reading, resolve
+from ..source import Source, bar, batch_rows, counted_rows, naming_errors, resolve
 from ..summary import CODES, alike, fold
-from .cells import Cells, Notation, Profile, as_exact, exact_type, three_digits
+from .ambiguity import find_decimal, refuse_strays, refuse_thousands, words_to_keep
+from .cells import Cells, TextParser, as_exact, exact_type, three_digits
+from .column_profile import ColumnProfile
 from .layout import HEAD, find_dialect, find_layout, is_blank
-from .misreadings import find_decimal, refuse_strays, refuse_thousands, words_to_keep
 from .records import Record
-from .values import as_text_takes
+from .values import for_csv
 
 BATCH_CHARACTERS = 2**24
 Changes = dict[str, tuple[list[int], list[str]]]  # by column: rows of a batch, and their fills
@@ -38,7 +39,7 @@ class TextFile(Source):
     totals: Collection[int] = ()  # in a workbook, the lines whose formulas sum up a column
 
     def open(self) -> None:
-        flags, self._profiles = self.flags, dict[str, Profile]()
+        flags, self._profiles = self.flags, dict[str, ColumnProfile]()
         self._texts = set[str]()  # the surveyed columns that are not read as numbers
         self._saved_marks = "", ""  # the --decimal and --thousands of a model's `fit`
         self._words = defaultdict[str, set[str]](set)  # default markers that are categories
@@ -76,7 +77,7 @@ class TextFile(Source):
         numeric = set(resolve(self.flags.numeric, self.names, "--numeric"))
         beside = [n for n in self._beside(profiles) if n not in {*categorical, *numeric}]
         free = {n: profiles[n] for n in names if n not in categorical and n not in beside}
-        with reading(self.label):
+        with naming_errors(self.label):
             refuse_strays({n: p for n, p in free.items() if n in numeric or p.has_strays})
         self._texts = {n for n, p in profiles.items() if p.words or (p.are_codes and n not in free)}
         alone = dict.fromkeys(beside, "beside the table")
@@ -99,7 +100,7 @@ class TextFile(Source):
             if kept := self._defaults.intersection(column.categories):
                 self._words[str(column.name)] |= kept
                 self.marked[str(column.name)] -= kept.difference(self.markers[str(column.name)])
-        with reading(self.label):
+        with naming_errors(self.label):
             refuse_strays({str(c.name): profiles[str(c.name)] for c in columns if not c.categories})
         return [c._replace(categories=self._spellings(c)) if c.categories else c for c in columns]
 
@@ -152,15 +153,15 @@ class TextFile(Source):
         evidence = [n for n in filler.names if n not in {*parsed, *stored, *categorical}]
         evidence = [n for n in evidence if _are_plain(self._profiles[n])]
         exact = self._exact_types({*self.names} - {*parsed, *stored, *evidence})
-        notation = Notation(frozenset(), self.decimal, self.flags.thousands or "")
+        parser = TextParser(frozenset(), self.decimal, self.flags.thousands or "")
         for batch in filter(lambda batch: batch.data, self.batches()):
             (changes, added), rows = self.fill(batch, filler), len(batch.data)
             columns = {name: own[start : start + rows] for name, own in stored.items()}
             for name, kind in exact.items():
                 columns[name] = as_exact(_texts(self._cells(batch, name)), kind, self.decimal)
             for name in evidence:  # a marker such as -99.9 that is not filled stays as it is
-                numbers = notation.read(self._cells(batch, name)).numbers
-                needed = places(notation.read([*self.markers[name]]).numbers)
+                numbers = parser.read(self._cells(batch, name)).numbers
+                needed = places(parser.read([*self.markers[name]]).numbers)
                 columns[name] = self._profiles[name].typed(numbers, needed)
             for name, cells in self._read(batch, parsed).items():
                 profile, (at, fills) = self._profiles[name], changes.get(name, ([], []))
@@ -178,7 +179,7 @@ class TextFile(Source):
     def write(tables: Iterator[pa.Table], file: BinaryIO, suffix: str, origin: Source) -> None:
         sep = "\t" if suffix in (".tsv", ".tab", ".txt") else ","
         for i, table in enumerate(tables):
-            columns = [as_text_takes(name, table[name]) for name in table.column_names]
+            columns = [for_csv(name, table[name]) for name in table.column_names]
             options = pyarrow.csv.WriteOptions(include_header=origin.named and not i, delimiter=sep)
             pyarrow.csv.write_csv(pa.table(columns, table.column_names), file, options)
 
@@ -235,22 +236,22 @@ class TextFile(Source):
             markers = self._defaults.difference(self._words[name])
             groups[markers.union(map(str.strip, self.markers[name]))].append(name)
         for markers, group in groups.items():
-            notation = Notation(markers, self.decimal, self.flags.thousands or "")
-            every = notation.read([cell for name in group for cell in self._cells(batch, name)])
+            parser = TextParser(markers, self.decimal, self.flags.thousands or "")
+            every = parser.read([cell for name in group for cell in self._cells(batch, name)])
             for i, name in enumerate(group):
                 cells = Cells(*(part[i * rows : (i + 1) * rows] for part in every[:3]))
                 side = self.censored.get(name)
-                found[name] = notation.with_limits(cells, side) if side else cells
+                found[name] = parser.with_limits(cells, side) if side else cells
         return {name: found[name] for name in names}
 
-    def _profile(self, names: list[str]) -> dict[str, Profile]:
+    def _profile(self, names: list[str]) -> dict[str, ColumnProfile]:
         """Read the whole file, unless these columns have been read."""
         if self._profiles.keys() >= set(names):
             return self._profiles
-        profiles, quoted = {name: Profile() for name in names}, set[str]()
-        others = {name: Profile() for name in self.names if name not in profiles}
+        profiles, quoted = {name: ColumnProfile() for name in names}, set[str]()
+        others = {name: ColumnProfile() for name in self.names if name not in profiles}
         top, self.rows, self._empty_rows = self.layout.header or self.layout.skip, 0, []
-        with reading(self.label), bar(self.flags, "reading") as progress:
+        with naming_errors(self.label), bar(self.flags, "reading") as progress:
             ambiguous = {} if self.decimal else self._find_marks()
             for batch in self.batches():
                 lines = [record.line for record in batch.data]
@@ -330,7 +331,7 @@ class TextFile(Source):
             cells = zip(self.names, record.cells, spans, strict=True)
             yield from (name for name, cell, (_, _, quoted) in cells if quoted and cell == "NA")
 
-    def _beside(self, profiles: dict[str, Profile]) -> list[str]:
+    def _beside(self, profiles: dict[str, ColumnProfile]) -> list[str]:
         """The unnamed columns past an empty one, which hold notes and are no part of the table."""
         unnamed = [name for name in self.names[self.layout.least :] if name in profiles]
         return list(dropwhile(lambda name: not profiles[name].is_empty, unnamed))
@@ -365,7 +366,7 @@ class TextFile(Source):
         """A model's categories as this file writes them: True may be TRUE, and 1.0 may be 1."""
         words = self._profiles[str(column.name)].spellings
         seen = {fold(word): word for word in words}
-        tidy = Notation().read([str(category) for category in column.categories]).text.fill_null("")
+        tidy = TextParser().read(list(map(str, column.categories))).text.fill_null("")
         spellings = tuple(
             text if isinstance(category, str) else seen.get(fold(text), text.removesuffix(".0"))
             for category, text in zip(column.categories, tidy.to_pylist(), strict=True)
@@ -386,7 +387,7 @@ def number(fill: str) -> float:
     return float(fill.replace(",", "."))
 
 
-def _are_plain(profile: Profile) -> bool:
+def _are_plain(profile: ColumnProfile) -> bool:
     """Whether a column of numbers loses nothing as floats."""
     return not (profile.limits or profile.huge or profile.lettered)
 

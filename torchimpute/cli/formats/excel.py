@@ -24,10 +24,10 @@ from ..._tables.columns import Column, listing
 from ..filling import BatchFiller
 from ..source import Source, decoding
 from . import sheet_xml
+from .compression import limit_expansion, scratch_failures
 from .delimited import TextBatch, TextFile, number
 from .formulas import Area, Cell, Formulas
 from .layout import HEAD, head_of
-from .packed import limit_swelling, scratch_failures
 from .records import Record
 from .sheet_xml import LONGEST_TEXT, MOST_COLUMNS, MOST_ROWS
 from .values import simple_values
@@ -44,7 +44,7 @@ class Workbook(TextFile):
         require("openpyxl", "excel")
         with decoding(KIND), zipfile.ZipFile(self.path) as archive:
             size = sum(member.file_size for member in archive.infolist())
-        limit_swelling(self.path.stat().st_size, size, "save the sheet as CSV")
+        limit_expansion(self.path.stat().st_size, size, "save the sheet as CSV")
         with self._book(data_only=True) as book:
             sheet = self._choose(book.worksheets)
             self._title, self._members = sheet.title, {s.title: s._worksheet_path for s in book}

@@ -28,7 +28,7 @@ class ArrowFile(Typed):
             table = pa.Table.from_batches([batch for batch, _ in stored], reader.schema)
             table.validate(full=True)
         self.packed = self.path.stat().st_size < table.get_total_buffer_size()
-        self.hold(table.unify_dictionaries())
+        self.set_table(table.unify_dictionaries())
 
     @staticmethod
     def write(tables: Iterator[pa.Table], file: BinaryIO, suffix: str, origin: Source) -> None:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from ..._extras import require
 from ..._tables.columns import DATES, listing
 from ..source import Source, decoding
-from .packed import scratch_failures
+from .compression import scratch_failures
 from .typed import Typed
 from .values import simple_values, without_durations
 
@@ -47,7 +47,7 @@ class Labelled(Typed):
     def open(self) -> None:
         self.cells, self.about = self.load(user_missing=True, disable_datetime_conversion=True)
         self.codes: dict[str, np.ndarray] = {}  # each cell's declared code, or ""
-        self.hold(pa.table({name: self._column(name) for name in self.cells} | self._times()))
+        self.set_table(pa.table({name: self._column(name) for name in self.cells} | self._times()))
         self.nominal = [name for name in self.about.variable_value_labels if self._is_coded(name)]
         self.ordinal = [n for n in self.nominal if self.about.variable_measure[n] == "ordinal"]
 

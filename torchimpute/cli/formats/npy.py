@@ -12,7 +12,7 @@ from ..._tables.arrow import plain
 from ..._tables.columns import Column
 from ..filling import BatchFiller
 from ..source import Source, batch_rows, decoding
-from .typed import Part, Typed
+from .typed import FilePart, Typed
 
 
 class ArrayFile(Typed):
@@ -31,9 +31,9 @@ class ArrayFile(Typed):
         self.shape, self.dtype = array.shape, array.dtype
         kind = pa.from_numpy_dtype(array.dtype.newbyteorder("="))
         schema = pa.schema((str(j), kind) for j in range(array.shape[-1]))
-        self.describe(schema, [Part(self.label, math.prod(array.shape[:-1]), self.path)])
+        self.set_schema(schema, [FilePart(self.label, math.prod(array.shape[:-1]), self.path)])
 
-    def read(self, part: Part, names: list[str]) -> Iterator[pa.Table]:
+    def read(self, part: FilePart, names: list[str]) -> Iterator[pa.Table]:
         step = batch_rows(math.prod(self.shape[1:]))
         for start in range(0, self.shape[0], step):
             # Mapped anew each time, so that the pages already read leave this process.

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from ..._tables.arrow import with_types, without_views
 from ..filling import BatchFiller
 from ..source import Source, batch_rows, decoding
-from .typed import Part, Typed
+from .typed import FilePart, Typed
 
 STAMP = b"torchimpute"  # the key, in a part's metadata, of what the part was made from
 ARROW_SCHEMA = b"ARROW:schema"
@@ -38,14 +38,14 @@ class ParquetData(Typed):
         if not keys:
             raise ValueError("the folder holds no Parquet files")
         self._unit = _int96_unit(list(keys))
-        parts, schemas = list[Part](), list[pa.Schema]()
+        parts, schemas = list[FilePart](), list[pa.Schema]()
         for path in sorted(keys):
             name = str(Path(path).relative_to(self.path))
             with _open(path, self._unit) as opened:
                 label, rows = str(Path(self.label, name)), opened.metadata.num_rows
-                parts.append(Part(label, rows, Path(path), name, keys[path]))
+                parts.append(FilePart(label, rows, Path(path), name, keys[path]))
                 schemas.append(_schema(opened))
-            self.describe(schemas[-1], [])  # refuses a repeated name
+            self.set_schema(schemas[-1], [])  # refuses a repeated name
             if odd := sorted(set(self.names) ^ set(schemas[0].names)):
                 raise ValueError(
                     f"only one of {parts[0].name} and {name} has column {odd[0]!r}; fill files "
@@ -54,9 +54,9 @@ class ParquetData(Typed):
         stored = pa.unify_schemas(schemas, promote_options="permissive")
         added = [field for field in (data.schema if data else ()) if field.name not in stored.names]
         self.partitions = [field.name for field in added]
-        self.describe(pa.schema([*stored, *added], stored.metadata), parts)
+        self.set_schema(pa.schema([*stored, *added], stored.metadata), parts)
 
-    def read(self, part: Part, names: list[str]) -> Iterator[pa.Table]:
+    def read(self, part: FilePart, names: list[str]) -> Iterator[pa.Table]:
         stored = [name for name in names if name not in self.partitions]
         groups, step = None if part.group is None else [part.group], batch_rows(len(self.names))
         with _open(part.path, self._unit) as opened:
@@ -86,12 +86,12 @@ class ParquetData(Typed):
                 if own == "Interval" or (own == ZONED_TIME and not by_arrow):
                     raise _refusal(part, name, own, "which that format would lose")
 
-    def row_groups(self) -> list[Part]:
+    def row_groups(self) -> list[FilePart]:
         """A single file, in parts."""
         stored = pq.read_metadata(self.path)
         sizes = [stored.row_group(i).num_rows for i in range(stored.num_row_groups)]
         return [
-            Part(self.label, rows, self.path, f"part-{i:06}.parquet", {}, i, end - rows)
+            FilePart(self.label, rows, self.path, f"part-{i:06}.parquet", {}, i, end - rows)
             for i, (rows, end) in enumerate(zip(sizes, accumulate(sizes), strict=True))
         ]
 
@@ -99,7 +99,7 @@ class ParquetData(Typed):
         self.rewrite_part(self.parts[0], file, filler)
 
     def rewrite_part(
-        self, part: Part, file: BinaryIO, filler: BatchFiller, stamp: str = ""
+        self, part: FilePart, file: BinaryIO, filler: BatchFiller, stamp: str = ""
     ) -> None:
         with _open(part.path, self._unit) as opened:
             schema = self.widened(_schema(opened), filler)
@@ -202,13 +202,13 @@ def _logical_types(stored: pq.FileMetaData) -> dict[str, str]:
     }
 
 
-def _refusal(part: Part, name: str, kind: str, reason: str) -> ValueError:
+def _refusal(part: FilePart, name: str, kind: str, reason: str) -> ValueError:
     return ValueError(
         f"{part.label}: column {name!r} has Parquet's type {kind}, {reason}; save it as text"
     )
 
 
-def _settings(part: Part) -> dict[str, Any]:
+def _settings(part: FilePart) -> dict[str, Any]:
     """How to write a file like this part."""
     stored = pq.read_metadata(part.path)
     types = _logical_types(stored)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from ..filling import BatchFiller, BatchFills
 from ..source import Source
 from .labelled import Labelled
-from .typed import Part
+from .typed import FilePart
 
 # The dictionary's extension records that ReadStat does not write, by their subtype.
 RECORDS = {5: "variable sets", 7: "response sets", 19: "response sets"}
@@ -31,7 +31,7 @@ class SpssFile(Labelled):
         self._output_declares_codes = kind is SpssFile
 
     def fills(
-        self, parts: Sequence[Part], stored: list[str], filler: BatchFiller
+        self, parts: Sequence[FilePart], stored: list[str], filler: BatchFiller
     ) -> Iterator[tuple[pa.Table, BatchFills, int]]:
         """A fill on a declared code would be read as a gap, so it moves to the nearest reading."""
         numbers = {column.name for column in filler.columns if column.role == "number"}
@@ -56,9 +56,9 @@ class SpssFile(Labelled):
     def settings(cls, names: Collection[str], suffix: str) -> dict[str, Any]:
         first: dict[str, str] = {}
         for name in names:
-            if (twin := first.setdefault(name.lower(), name)) != name:
+            if (other := first.setdefault(name.lower(), name)) != name:
                 raise ValueError(
-                    f"SPSS takes {twin!r} and {name!r} for one name; rename one, or use CSV or "
+                    f"SPSS takes {other!r} and {name!r} for one name; rename one, or use CSV or "
                     "Parquet"
                 )
         return {"compress" if suffix == ".zsav" else "row_compress": True}

@@ -21,7 +21,7 @@ TYPES = {65530: "i1", 65529: "i2", 65528: "i4", 65527: "f4", 65526: "f8", 32768:
 MISSING_CODES = 27  # the largest integers of each type stand for ., and .a to .z
 
 
-class Contents(NamedTuple):
+class Sections(NamedTuple):
     """The arrays are views of the file's bytes."""
 
     records: np.ndarray
@@ -47,7 +47,7 @@ class StataFile(Labelled):
 
     def uncopied(self) -> list[str]:
         lost = []
-        if self._contents(bytearray(self.path.read_bytes())).has_notes:
+        if self._sections(bytearray(self.path.read_bytes())).has_notes:
             lost.append("notes and settings")
         if self.about.value_labels.keys() - self.about.variable_to_label.values():
             lost.append("value labels that no column uses")
@@ -62,7 +62,7 @@ class StataFile(Labelled):
             for name, rows, fills in filled.changes
         ]
         data = bytearray(self.path.read_bytes())
-        records, sorted_by, encoding, _ = self._contents(data)
+        records, sorted_by, encoding, _ = self._sections(data)
         for name, rows, fills in changes:
             if records[name].dtype.kind == "V":
                 cells = self._shared_texts(name, records[name], rows, fills)
@@ -89,7 +89,7 @@ class StataFile(Labelled):
             columns[name] = scatter(columns[name], rows, fills)
         self.write(iter([pa.table(columns)]), file, ".dta", self)
 
-    def _contents(self, data: bytearray) -> Contents:
+    def _sections(self, data: bytearray) -> Sections:
         """The offsets are those of Stata's `help dta`."""
         width = len(self.names)
         if data.startswith(b"<stata_dta>"):  # from Stata 13 on, a map gives each section's place
@@ -110,7 +110,7 @@ class StataFile(Labelled):
         else:
             raise ValueError(f"{self.label} is from before Stata 8; write it as CSV or Parquet")
         record = np.dtype([(n, order + kind) for n, kind in zip(self.names, kinds, strict=True)])
-        return Contents(
+        return Sections(
             np.frombuffer(data, record, self.rows, start),
             np.frombuffer(data, f"{order}u{4 if release > 118 else 2}", width, sort),
             "utf-8" if release > 117 else "cp1252",

@@ -14,12 +14,12 @@ import pyarrow.compute as pc
 from ..._tables.arrow import masked, plain, scatter, with_types
 from ..._tables.columns import NO_VALUES, UNSUPPORTED, Column
 from ..filling import BatchFiller, BatchFills, places
-from ..source import Source, batch_rows, counted_rows, reading
-from .cells import Notation
+from ..source import Source, batch_rows, counted_rows, naming_errors
+from .cells import TextParser
 from .values import is_bulky
 
 
-class Part(NamedTuple):
+class FilePart(NamedTuple):
     """A stretch of the table that is stored by itself, such as one file of a folder."""
 
     label: str
@@ -37,17 +37,17 @@ class TooNarrow(RuntimeError):
 
 class Typed(Source):
     schema: pa.Schema  # of all the columns, and wide enough for every part
-    parts: Sequence[Part]
+    parts: Sequence[FilePart]
     untyped: Collection[str] = ()  # empty columns that the model fills with text
     _whole: Collection[str] | None = None  # float and decimal columns of whole numbers
     _wider: Mapping[str, pa.DataType] = {}  # the types that fills have turned out to need
 
-    def hold(self, table: pa.Table) -> None:
+    def set_table(self, table: pa.Table) -> None:
         """For the formats that are read whole."""
         self.table = table
-        self.describe(table.schema, [Part(self.label, len(table), self.path)])
+        self.set_schema(table.schema, [FilePart(self.label, len(table), self.path)])
 
-    def describe(self, schema: pa.Schema, parts: Sequence[Part]) -> None:
+    def set_schema(self, schema: pa.Schema, parts: Sequence[FilePart]) -> None:
         self.schema, self.parts, self.names = schema, parts, schema.names
         self.rows = sum(part.rows for part in parts)
         if len(set(self.names)) < len(self.names):
@@ -57,7 +57,7 @@ class Typed(Source):
             kind = schema.field(self._index[0]).type
             self.time_index = self._index if pa.types.is_temporal(kind) else ()
 
-    def read(self, part: Part, names: list[str]) -> Iterator[pa.Table]:
+    def read(self, part: FilePart, names: list[str]) -> Iterator[pa.Table]:
         """These columns as they are stored, in batches whose ends do not depend on `names`."""
         step = batch_rows(len(self.names))
         return (self.table.select(names).slice(i, step) for i in range(0, self.rows, step))
@@ -101,7 +101,7 @@ class Typed(Source):
         self.write(tables if self.rows else iter([schema.empty_table()]), file, suffix, self)
 
     def filled_as(
-        self, schema: pa.Schema, parts: Sequence[Part], filler: BatchFiller
+        self, schema: pa.Schema, parts: Sequence[FilePart], filler: BatchFiller
     ) -> Iterator[pa.Table]:
         """These parts with the gaps filled, in a schema from `widened`."""
         names = [name for name in schema.names if name not in filler.added]
@@ -123,7 +123,7 @@ class Typed(Source):
             )
 
     def fills(
-        self, parts: Sequence[Part], stored: list[str], filler: BatchFiller
+        self, parts: Sequence[FilePart], stored: list[str], filler: BatchFiller
     ) -> Iterator[tuple[pa.Table, BatchFills, int]]:
         """Each batch's `stored` columns, its fills and its first row. Whole numbers stay whole."""
         if self._whole is None:
@@ -160,11 +160,11 @@ class Typed(Source):
         return None
 
     def batches(
-        self, parts: Sequence[Part], stored: list[str], names: list[str]
+        self, parts: Sequence[FilePart], stored: list[str], names: list[str]
     ) -> Iterator[tuple[pa.Table, pa.Table, int]]:
         """Each batch's `stored` columns, its `names` with null at the gaps, and its first row."""
         for part in parts:
-            with reading(part.label):
+            with naming_errors(part.label):
                 start = part.start
                 for table in self.read(part, stored):
                     columns = {name: self.with_gaps(name, table[name], start) for name in names}
@@ -239,7 +239,7 @@ def _equals(values: pa.ChunkedArray, stored: pa.DataType, marker: str) -> np.nda
         return pc.equal(values, marker).fill_null(False).to_numpy()
     if not (pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_decimal(kind)):
         return np.zeros(len(values), bool)
-    number = float(marker) if marker in ("inf", "-inf") else Notation().read([marker]).numbers[0]
+    number = float(marker) if marker in ("inf", "-inf") else TextParser().read([marker]).numbers[0]
     with np.errstate(over="ignore"):
         held = np.array(number, stored.to_pandas_dtype() if pa.types.is_floating(stored) else float)
     return _numbers(values) == held

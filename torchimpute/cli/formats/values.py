@@ -35,7 +35,7 @@ def simple_values(name: str, column: pa.ChunkedArray) -> list[Any]:
     return values
 
 
-def as_text_takes(name: str, column: pa.ChunkedArray) -> pa.ChunkedArray:
+def for_csv(name: str, column: pa.ChunkedArray) -> pa.ChunkedArray:
     """For Arrow's CSV writer, which would spell out NaN, and a duration's count of ticks."""
     column = without_durations(plain(column))
     if is_bulky(column.type) and "binary" not in str(column.type):

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from ..._tables.cells import LIMIT_SIGNS, NUMERAL
 from ..arguments import as_column, as_typed
-from .cells import Profile
+from .column_profile import ColumnProfile
 from .records import Record
 
 MARKED = re.compile(r"[-+−]?[\d.,]*([.,])\d+([eE][-+]?\d+)?")
@@ -25,7 +25,7 @@ def find_decimal(
         raise ValueError("--decimal and --thousands are the same mark; change one")
     if flags.decimal or flags.thousands in (".", ","):
         return flags.decimal or ("," if flags.thousands == "." else "."), {}
-    doubts: dict[int, tuple[int, str]] = {}
+    ambiguous: dict[int, tuple[int, str]] = {}
     for records in batches:
         marks: Counter[str] = Counter()
         for line, raw, cells in records:
@@ -33,15 +33,15 @@ def find_decimal(
                 continue
             for j, cell in enumerate(map(str.strip, cells)):
                 if THOUSANDS.fullmatch(cell):
-                    doubts.setdefault(j, (line, cell))
+                    ambiguous.setdefault(j, (line, cell))
                 elif (found := MARKED.fullmatch(cell)) and cell.count(found[1]) == 1:
                     marks[found[1]] += 1  # and not a date or a time
         for mark, _ in marks.most_common(1):
             return mark, {}
-    return ".", doubts
+    return ".", ambiguous
 
 
-def refuse_thousands(line: int, cell: str, sep: str, profile: Profile) -> None:
+def refuse_thousands(line: int, cell: str, sep: str, profile: ColumnProfile) -> None:
     """A point is taken for a decimal one, but not after semicolons or beside numbers like 850."""
     mark = cell[-4]
     beside_hundreds = profile.hundreds and profile.places <= 3 and not profile.words
@@ -52,7 +52,7 @@ def refuse_thousands(line: int, cell: str, sep: str, profile: Profile) -> None:
         )
 
 
-def refuse_strays(numeric: Mapping[str, Profile]) -> None:
+def refuse_strays(numeric: Mapping[str, ColumnProfile]) -> None:
     """Refuse the first word in these columns, with the flag that would mend it."""
     strays = [(*profile.stray, name) for name, profile in numeric.items() if profile.words]
     if not strays:
@@ -83,7 +83,9 @@ def refuse_strays(numeric: Mapping[str, Profile]) -> None:
 
 
 def words_to_keep(
-    profiles: Mapping[str, Profile], given: Mapping[str, Collection[str]], quoted: Collection[str]
+    profiles: Mapping[str, ColumnProfile],
+    given: Mapping[str, Collection[str]],
+    quoted: Collection[str],
 ) -> dict[str, list[str]]:
     """Default markers that are values in some columns of text, as NA is among regions.
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 from ..._atomic import naming_failures
 from ..source import decoding
 
-SMALL, MOST_SWELLING = 2**26, 200  # past this many bytes, at most this many times the packed size
+SMALL, MOST_EXPANSION = 2**26, 200  # past this many bytes, at most this many times the packed size
 
 
 def _zstd(file: BinaryIO, mode: str) -> Any:
@@ -45,19 +45,19 @@ def unpack(codec: str, path: Path, target: Path) -> None:
             with decoding(f"a {codec} file"):
                 if not out.write(stream.read(2**20)):
                     return
-            limit_swelling(file.tell(), out.tell(), "unpack it yourself")
+            limit_expansion(file.tell(), out.tell(), "unpack it yourself")
 
 
-def limit_swelling(packed: int, unpacked: int, remedy: str) -> None:
-    if unpacked > max(SMALL, MOST_SWELLING * packed):
+def limit_expansion(packed: int, unpacked: int, remedy: str) -> None:
+    if unpacked > max(SMALL, MOST_EXPANSION * packed):
         raise ValueError(
-            f"it unpacks to over {SMALL >> 20} MiB and {MOST_SWELLING} times its size, which is "
+            f"it unpacks to over {SMALL >> 20} MiB and {MOST_EXPANSION} times its size, which is "
             f"the limit; if you trust it, {remedy}"
         )
 
 
 @contextmanager
-def packing(file: BinaryIO, name: str) -> Iterator[BinaryIO]:
+def compressing(file: BinaryIO, name: str) -> Iterator[BinaryIO]:
     """`file`, or a stream that compresses into it if `name` says so."""
     if not (codec := CODECS.get(Path(name).suffix.lower())):
         yield file
