@@ -24,7 +24,7 @@ from torchimpute.module import fitted_of
 
 
 def fitted(x, **options):
-    model, noticed = fit(Batch(x), (), None, Options(**options), Backend())
+    model, noticed, _ = fit(Batch(x), (), None, Options(**options), Backend())
     return model, list(noticed)
 
 

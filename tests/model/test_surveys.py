@@ -65,14 +65,15 @@ def test_every_kind_of_value_is_drawn_as_itself(method):
 
 @pytest.mark.parametrize("options", [{}, {"time": True}], ids=["rows", "time"])
 @pytest.mark.parametrize(("odds", "slope"), [(-3.9, 0), (-6, 1), (-3.2, 1), (-1.9, 1.5), (4, 1)])
-def test_a_rare_answer_is_drawn_as_often_as_its_fills_say(options, odds, slope):
+def test_a_rare_answer_is_drawn_by_its_odds(options, odds, slope):
     rng = np.random.default_rng(0)
     causes, lost = rng.normal(size=(1500, 3)), rng.random(1500) < 0.3
-    answers = odds + slope * causes.sum(1) + rng.logistic(size=1500) > 0
-    x = np.c_[np.where(lost, np.nan, answers), causes]
+    logits = odds + slope * causes.sum(1)
+    x = np.c_[np.where(lost, np.nan, logits + rng.logistic(size=1500) > 0), causes]
     imputer = Imputer(**options).fit(x)
     odds, shares = imputer(x)[lost, 0], imputer.sample(x, 200)[:, lost, 0].mean(0)
-    assert abs(shares - odds).max() < 0.3
+    truth = 1 / (1 + np.exp(-logits[lost]))  # which an equation follows better than a fill does
+    assert abs(shares - (odds if options else truth)).max() < 0.3
     assert shares.mean() == pytest.approx(odds.mean(), abs=0.3 * min(odds.mean(), 1 - odds.mean()))
 
 

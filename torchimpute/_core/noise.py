@@ -16,7 +16,7 @@ from .matching import cumulate, pick
 from .seeded import mix, uniforms
 
 # Independent random streams.
-SCORES, PICKS, MULTIPLIERS, CATEGORIES, RANKS, DONORS, REPAIRS = range(7)
+SCORES, PICKS, MULTIPLIERS, CATEGORIES, RANKS, DONORS, REPAIRS, EQUATIONS = range(8)
 
 
 class Donors(NamedTuple):

@@ -17,6 +17,7 @@ from .._core.timeline import sort_by, spaced
 from .._core.training import Training
 from .._options import Options
 from . import inspection
+from .chained import Lesson
 from .constraints import where_empty_rows_stay, with_far_readings, with_final_bounds, with_rules
 from .encoding import plain_training
 from .findings import Finding
@@ -37,8 +38,8 @@ def fit(
     lasting: bool = True,
     numbers: Tensor | None = None,
     n_rows: int | None = None,
-) -> tuple[Model, Iterator[Finding]]:
-    """A model of the batch's rows, and its findings, which are worked out when they are read.
+) -> tuple[Model, Iterator[Finding], Lesson | None]:
+    """A model of the batch's rows, its findings, and its draws' lesson. Both are worked out later.
 
     A model that is not `lasting` serves one fill, and learns nothing that only more would need.
     `numbers` are the rows' own in the user's table, which has `n_rows`, if they are a sample.
@@ -68,7 +69,8 @@ def fit(
         tuple(stages), summary, batch.keys.clock if batch.keys else None, n_rows, outlying
     )
     model = model.replace(leaves_empty_rows=where_empty_rows_stay(given, batch.keys, limits))
-    return model, inspection.inspect(given, codes, fits, (options.skips or batch.skips) == "leave")
+    findings = inspection.inspect(given, codes, fits, (options.skips or batch.skips) == "leave")
+    return model, findings, Lesson.of(fits[-1]) if lasting else None
 
 
 def _in_time(keys: Keys | None) -> Tensor | None:

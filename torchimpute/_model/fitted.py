@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import _kernels, _notices
 from .._core.backend import Backend
 from .._core.batch import Batch
+from .._core.chained.equations import Equations
 from .._core.columnwise import any_in_row, positions
 from .._core.constants import MOST_LEARNT
 from .._core.encodings.encoding import TooManyCategories
@@ -29,6 +30,7 @@ from .._tables.columns import Column, Label, used
 from .._tables.embedding import Encoder
 from .._tables.frames import Frame
 from . import findings, gradients, inspection, predict
+from .chained import Lesson
 from .findings import Finding
 from .fit import fit
 from .model import Model
@@ -49,8 +51,9 @@ class Fitted:
         columns: tuple[Column, ...] | None,
         options: Options,
         file_flags: dict[str, Any] | None = None,
+        lesson: Lesson | None = None,
     ) -> None:
-        self.model, self.options = model, options
+        self.model, self.options, self._lesson = model, options, lesson
         self.columns = columns  # None unless the table was a data frame
         self.file_flags = file_flags or {}  # how the command line read the table, for later files
         self.donors = len(model.reference.donors) if model.reference else 0
@@ -66,7 +69,7 @@ class Fitted:
 
     def replace(self, model: Model | None = None, **options: Any) -> "Fitted":
         changed = dataclasses.replace(self.options, **options)
-        return Fitted(model or self.model, self.columns, changed, self.file_flags)
+        return Fitted(model or self.model, self.columns, changed, self.file_flags, self._lesson)
 
     @property
     def width(self) -> int:
@@ -87,6 +90,16 @@ class Fitted:
                 if column.role == "category" and (column.categories or j not in levels):
                     levels[j] = torch.arange(len(column.categories)).to(summary.mean)
             return Encoder(summary.mean, summary.deviation, dict(sorted(levels.items())))
+
+    @cached_property
+    @torch.inference_mode(False)  # they outlive the call
+    @torch.no_grad()
+    @torch.autocast("cpu", enabled=False)
+    def equations(self) -> Equations | None:
+        """Those of `draw`. Only the first draw or save pays for learning them."""
+        if self._lesson is None:
+            return self.model.equations
+        return self._lesson.learn(self.runners(Batch(self._lesson.x.to(self._device)))[0])
 
     def for_writing(self, rows: Frame, place: str) -> Frame:
         """The frame, with what its censored columns keep to in "frames" or in "files"."""
@@ -125,7 +138,7 @@ class Fitted:
         seed = torch.randint(2**62, (), generator=generator, device=device)
         runners = self.runners(batch)
         with self._progress("drawing", batch.x, n):
-            return sample(batch, runners, n, seed, start)
+            return sample(batch, runners, n, seed, start, self.equations)
 
     def _progress(self, task: str, x: Tensor, copies: int = 1) -> AbstractContextManager[None]:
         """It counts rows where each is passed over once, and counting them makes no GPU wait."""
@@ -212,7 +225,7 @@ def learn(
             progress.shown("fitting") if progress.is_wanted(options.progress) else QUIET,
             predict.sparing_torch(batch, backend, censored=table.censored is not None),
         ):
-            model, noticed = fit(
+            model, noticed, lesson = fit(
                 batch, table.categorical, table.censored, table.options, backend,
                 lasting=lasting, numbers=numbers, n_rows=table.n_rows,
             )  # fmt: skip
@@ -226,7 +239,7 @@ def learn(
         others = (each for each in noticed if not isinstance(each, findings.ScarceColumns))
         noticed = itertools.chain([withheld], others)
     model = model.replace(padded_by=table.padded_by)
-    return Fitted(model, table.columns, options), itertools.chain(
+    return Fitted(model, table.columns, options, lesson=lesson), itertools.chain(
         noticed, hints or inspection.useless_keys(table.keys)
     )
 

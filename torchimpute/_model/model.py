@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.batch import Clock
+from .._core.chained.equations import Equations
 from .._core.columnwise import moments, positions
 from .._core.donors import Reference
 from .._core.encodings.encoding import Encoding
@@ -50,9 +51,18 @@ class Model(Part):
     # What may pad a series at its ends: "nan", and "zero" unless that table had rows of zeros.
     padded_by: tuple[str, ...] = ()
     leaves_empty_rows: tuple[str, ...] = ()  # in "files" and in "frames"; with `censored` only
+    equations: Equations | None = None  # for draws; see `Fitted.equations`
 
     def named_sizes(self) -> dict[str, int]:
-        return {"columns": len(self.encoding.first)}
+        heaps = len(self.equations.heaped) if self.equations else 0
+        return {
+            "columns": len(self.encoding.first),
+            "predictors": 1 + len(self.encoding.source) + heaps,
+        }
+
+    def is_consistent(self) -> bool:
+        columns = self.equations.columns if self.equations else ()
+        return all(j in range(len(self.encoding.first)) for j in columns)
 
     @property
     def encoding(self) -> Encoding:

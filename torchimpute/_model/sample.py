@@ -13,6 +13,7 @@ from torch.special import log_ndtr
 
 from .._core import noise as streams
 from .._core.batch import Batch
+from .._core.chained.equations import Equations
 from .._core.constants import TINY
 from .._core.encodings.categories import Scores
 from .._core.encodings.encoding import Encoding
@@ -37,7 +38,14 @@ DRAW_CELLS = 30  # numbers that one draw holds for each feature
 LEAST_SHAPE = 0.16  # of a gamma distribution; with less, nearly all draws lie far below the fill
 
 
-def sample(batch: Batch, runners: Sequence[Runner], n: int, seed: Tensor, start: int = 0) -> Tensor:
+def sample(
+    batch: Batch,
+    runners: Sequence[Runner],
+    n: int,
+    seed: Tensor,
+    start: int = 0,
+    equations: Equations | None = None,
+) -> Tensor:
     """n copies of the rows, each with its gaps drawn at random; (n, rows, columns).
 
     They begin at row `start` of a longer table, whose other parts may be drawn with the same seed.
@@ -47,7 +55,8 @@ def sample(batch: Batch, runners: Sequence[Runner], n: int, seed: Tensor, start:
     places = torch.arange(start, start + len(batch.x), device=batch.x.device)
     for number, runner in enumerate(runners):
         stage, key = runner.stage, mix(seed, number)
-        work, first = partial(_draw, stage, _real_features(stage)), 0
+        own = equations and equations.to(runner.device)
+        work, first = partial(_draw, stage, _real_features(stage, own), own), 0
         seeded = batch._replace(row_seeds=mix(key.to(places.device), -1, places))
         every = mix(key.to(runner.device), torch.arange(n, device=runner.device))
         for seeds in every.split(_draws_at_once(runner, len(places))):
@@ -65,7 +74,9 @@ def sample(batch: Batch, runners: Sequence[Runner], n: int, seed: Tensor, start:
     return out
 
 
-def _draw(stage: Stage, real: Tensor | None, chunk: Chunk) -> tuple[Tensor]:
+def _draw(
+    stage: Stage, real: Tensor | None, equations: Equations | None, chunk: Chunk
+) -> tuple[Tensor]:
     """(draws, rows, columns). `real` marks the features whose gaps take real values."""
     encoding, rules, x = stage.encoding, stage.rules_for_draws, chunk.batch.x
     answer = stage.predict(chunk)
@@ -85,6 +96,9 @@ def _draw(stage: Stage, real: Tensor | None, chunk: Chunk) -> tuple[Tensor]:
         places = noise.levels(scores, candidates, answer.z * encoding.scale)
         values[..., scores.column] = scores.table[places, 0].to(values.dtype)
     values = values.transpose(0, 1).where(x.isnan(), x)
+    if equations:
+        seeds = streams.seeds(chunk.batch, streams.EQUATIONS).T
+        values = equations.redraw(values, x.isnan(), encoding, seeds, chunk.batch.draw_seeds)
     seeds = streams.seeds(chunk.batch, streams.REPAIRS)
     return (rules.apply(chunk.batch, encoding, values, seeds.T, answer.z),)
 
@@ -146,7 +160,9 @@ def _choices(
         donors = donors._replace(shares=donors.shares * torch.where(few, AMONG_FEW, AMONG_MANY))
         donors = Donors(*(torch.cat(pair, 1) for pair in zip(near, donors, strict=True)))
         assert stage.blend is not None
-        variance = variance.maximum(stage.blend.raw_variance(answer.estimates, answer.z))
+        raw = stage.blend.raw_variance(answer.estimates, answer.z)
+        raw = raw.index_fill(1, stage.matches.targets, 0) if stage.matches else raw
+        variance = variance.maximum(raw)  # a gain that suits 90% of a heap's errors hides its tail
     whole = stage.marginals.variance[feature]
     return Choices.of(*donors, answer.z[row, feature], variance[row, feature], whole, few)
 
@@ -188,13 +204,14 @@ def _level_candidates(
     return Candidates(*(own.where(has_any, other) for own, other in zip(near, anyone, strict=True)))
 
 
-def _real_features(stage: Stage) -> Tensor | None:
+def _real_features(stage: Stage, equations: Equations | None) -> Tensor | None:
     """True for the features of heaped and ordered columns; None if there are none."""
     encoding, support = stage.encoding, stage.rules_for_draws.support
     if support is None:
         return None
-    real = (support.heaped | ~encoding.numbers)[encoding.source]
-    real = real & encoding.level.isnan() & (encoding.scale > 0)
+    real = support.heaped | ~encoding.numbers
+    real[equations.columns if equations else []] = False  # they will be drawn anew
+    real = real[encoding.source] & encoding.level.isnan() & (encoding.scale > 0)
     return real if real.any() else None
 
 

@@ -29,7 +29,8 @@ FORMAT = 3
 
 
 def pack(fitted: Fitted) -> dict[str, Tensor]:
-    layout, tensors = parts.flatten(_with_references(fitted.model, Reference.packed))
+    model = fitted.model.replace(equations=fitted.equations)
+    layout, tensors = parts.flatten(_with_references(model, Reference.packed))
     tensors = {key: tensor.contiguous() for key, tensor in tensors.items()}
     options = {k: v for k, v in dataclasses.asdict(fitted.options).items() if k not in RUNTIME}
     header = {"format": FORMAT, "options": options, "columns": fitted.columns, "model": layout}

@@ -21,6 +21,7 @@ PARTS = {
     "skips", "matches", "levels",
 }  # fmt: skip
 RULES = {"links", "totals"}  # which only `snap` would apply
+DRAWS = {"equations", "equation"}  # which no fill reads
 MOST_EQUATIONS = 2**12  # of a row, over all its penalties; `resolve` solves more of them in place
 
 
@@ -36,7 +37,7 @@ def refuse_the_unknown(fitted: Fitted) -> None:
         for name, value in vars(fitted.options).items()
         if name not in OPTIONS and value != usual[name]
     ]
-    unknown = [part.name for part in parts.within(fitted.model) if part.name not in PARTS | RULES]
+    unknown = [p.name for p in parts.within(fitted.model) if p.name not in PARTS | RULES | DRAWS]
     if options or unknown:
         what = " or ".join(options) or f"the model's {unknown[0]!r}"
         raise ValueError(

@@ -5,9 +5,9 @@ A draw is the fill plus two terms, scaled together to the calibrated deviation:
 - The residuals of one neighbour, picked by its weight. One neighbour serves all of a row's gaps,
   so the draws keep the gaps' dependence and skew. A category is that neighbour's own as often as
   its probability allows, and a real value is taken at the rank of that neighbour's residual.
-- A wild bootstrap of the fill itself: Σₖ ξₖ · weightₖ · residualₖ over the neighbours, and likewise
-  over the estimates that were blended. Each donor and estimate has one normal multiplier ξ in a
-  draw, whichever row uses it, so the fills err together, as Rubin's rules require.
+- A wild bootstrap of the fill itself: Σₖ ξₖ · weightₖ · residualₖ over the neighbours. Each donor
+  has one normal multiplier ξ in a draw, whichever row uses it, so the fills err together, as
+  Rubin's rules require.
 """
 
 from dataclasses import dataclass
@@ -48,8 +48,7 @@ class Scatter(NamedTuple):
     trust: Tensor  # (rows, K, n_gaps) the shares of the neighbours that observed each gap
     residuals: Tensor  # (rows, K, n_gaps)
     top_ups: Tensor  # (rows, K, n_gaps) the deviation that a guessed cell's residual lacks
-    sources: Tensor  # (rows, K + estimates) what the multipliers belong to: donors, then estimates
-    influence: Tensor  # (rows, K + estimates, n_gaps) of each multiplier on the fill
+    influence: Tensor  # (rows, K, n_gaps) of each neighbour's multiplier on the fill
 
     @staticmethod
     def of(reference: Reference, local: LocalFit, chunk: Chunk, answer: Answer) -> "Scatter":
@@ -80,17 +79,13 @@ class Scatter(NamedTuple):
         top_ups = guessed.mul_((lack / (shares[:, None] @ guessed + TINY)).sqrt())
         top_ups.add_(ROUNDING**0.5)  # residuals that are only rounding have no shape to copy
 
-        dissent = gaps.take((answer.estimates.values - z[:, None]) * answer.weights.sqrt())
-        influence = torch.cat([(trust * leverage).mul_(residuals).mT, dissent.mT], 2).mT
-        estimates = len(reference.donors) + torch.arange(dissent.shape[1], device=z.device)
-        sources = torch.cat([neighbors, estimates.expand(len(z), -1)], 1)
-
+        influence = (trust * leverage).mul_(residuals)
         variance = answer.variance.nan_to_num(posinf=0.0)
         total = scatter + lack + ROUNDING + UNSEEN**2 * influence.square().sum(1, keepdim=True)
         gain = (gaps.take(variance[:, None]) / total).sqrt()
         return Scatter(
             query, gaps, variance, shares, trust, residuals.mul_(gain), top_ups.mul_(gain),
-            sources, influence.mul_(UNSEEN * gain),
+            influence.mul_(UNSEEN * gain),
         )  # fmt: skip
 
 
@@ -110,10 +105,10 @@ class ResidualNoise(Noise):
         assert batch.draw_seeds is not None
         shares, gaps = scatter.shares[:, None], scatter.gaps
         streams = mix(batch.draw_seeds[:, None], noise.MULTIPLIERS)
-        multipliers = ndtri(to_uniform(mix(streams, scatter.sources[:, None])))
+        multipliers = ndtri(to_uniform(mix(streams, scatter.query.neighbors[:, None])))
         uniform, emphasis = to_uniform(noise.seeds(batch, noise.PICKS)), torch.ones_like(shares)
         if chunk.encoding.scored:
-            emphasis = -log_ndtr(multipliers[..., : shares.shape[2]])
+            emphasis = -log_ndtr(multipliers)
             picks = pick(cumulate(_normalized(shares * emphasis)), uniform[..., None])[..., 0]
         else:
             picks = pick(cumulate(scatter.shares), uniform)

@@ -1,0 +1,121 @@
+"""Pooled draws keep slopes, curves, interactions and clusters, whatever else the table holds."""
+
+import copy
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.special import expit
+
+from torchimpute import Imputer
+from torchimpute._core.chained.equations import Equations
+from torchimpute._core.chained.regression import Regression
+from torchimpute._core.encodings.encoding import fit_encoding
+from torchimpute._model.chained import Lesson
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def sample(imputer, x, n, seed=0):
+    return imputer.sample(x, n, generator=torch.Generator().manual_seed(seed))
+
+
+def study(term, rows, seed, lost="x", useless=0):
+    """A table, and the same with gaps in a predictor, the more often the higher the outcome."""
+    rng = np.random.default_rng(seed)
+    z, g = rng.normal(size=rows), 1.0 * rng.integers(2, size=rows)
+    table = pd.DataFrame({"x": 0.4 * z + 0.9 * rng.normal(size=rows), "z": z, "g": g})
+    curve = table.eval(term) if "*" in term else 0
+    table["y"] = 0.5 * (table.sum(axis=1) + curve) + rng.normal(size=rows)
+    table = table.join(pd.DataFrame(rng.normal(size=(rows, useless))).add_prefix("other"))
+    gaps = rng.random(rows) < expit((table.y - table.y.mean()) / table.y.std() - 0.45)
+    return table, table.assign(**{lost: table[lost].mask(gaps)})
+
+
+def slope(table, term):
+    others = table[[name for name in "xzg" if name != term]]
+    design = np.c_[table.eval(term), others, np.ones(len(table))]
+    return np.linalg.lstsq(design, table.y)[0][0]
+
+
+@pytest.mark.parametrize(
+    ("term", "rows", "lost", "useless", "tables", "allowed"),
+    [
+        ("g", 3000, "g", 0, 4, 0.08),
+        ("x * g", 3000, "x", 15, 4, 0.08),
+        ("x * x", 3000, "x", 15, 3, 0.08),
+        ("x", 100, "x", 20, 25, 0.15),
+    ],
+)
+def test_a_coefficient_is_not_shrunk(term, rows, lost, useless, tables, allowed):
+    errors = []
+    for seed in range(tables):
+        whole, x = study(term, rows, seed, lost, useless)
+        drawn = [slope(own, term) for own in sample(Imputer().fit(x), x, 5)]
+        errors.append(np.mean(drawn) - slope(whole, term))
+    assert abs(np.mean(errors)) < allowed * 0.5
+
+
+def test_an_equation_of_two_values_is_a_logistic_regression():
+    sm = pytest.importorskip("statsmodels.api")
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, (2000, 3))
+    x[:, 0] = x[:, 1] - 0.5 * x[:, 2] + rng.logistic(size=2000) > 0.5
+    table = torch.tensor(x)
+    encoding = fit_encoding(table, (), True)
+    equations = Equations.with_heaps(table, encoding)
+    predictors = equations.predictors(table[None], encoding)
+    regression = Regression.of(0, table[:, 0], predictors, equations, encoding)
+    regression.grow(curves=False)
+    equation, expected = regression.finished(), sm.Logit(x[:, 0], np.c_[x[:, 1:], np.ones(2000)])
+    expected = expected.fit(disp=False).get_prediction()
+    drawn = equation.probabilities(predictors, equation.errors(torch.arange(500))[..., None])[
+        ..., 1
+    ]
+    np.testing.assert_allclose(drawn.mean(0), expected.predicted, atol=0.01)
+    np.testing.assert_allclose(drawn.std(0), expected.se, rtol=0.15)
+
+
+def test_a_slip_of_the_pen_does_not_derail_an_equation():
+    rng = np.random.default_rng(0)
+    whole = rng.normal(size=(300, 1)) + 0.35 * rng.normal(size=(300, 8))
+    whole[[0, 1], [0, 1]] = -5 * np.sign(whole[:2, 2])
+    gaps = (rng.random(whole.shape) < 0.3) & (np.arange(300) > 1)[:, None]
+    x = np.where(gaps, np.nan, whole)
+    imputer = Imputer().fit(x)
+    errors = (sample(imputer, x, 20) - whole)[:, gaps]
+    assert len(imputer._fitted.equations.equations) > 4
+    assert np.sqrt(np.square(errors).mean(1)).max() < 0.75  # at best 0.55
+
+
+def test_only_a_draw_or_a_copy_pays_for_the_equations(monkeypatch):
+    _, x = study("x", 400, 0)
+    calls, learn = [], Lesson.learn
+    monkeypatch.setattr(Lesson, "learn", lambda *given: calls.append(1) or learn(*given))
+    imputer, later = Imputer().fit(x), x.copy()
+    imputer(x), imputer.explain(x)
+    assert not calls
+    x.iloc[:] = 0  # the user's table may change before the first draw
+    expected = sample(imputer, later, 2)
+    for other in copy.deepcopy(imputer), Imputer().fit(later[::-1]):
+        pd.testing.assert_frame_equal(sample(other, later, 2)[1], expected[1])
+    assert len(calls) == 2 and imputer._fitted.equations.columns == [0]
+
+
+def test_the_rows_that_equations_are_learnt_from_are_not_saved():
+    _, x = study("x", 4000, 0)
+    imputer, file = Imputer().fit(x), io.BytesIO()
+    torch.save(imputer, file)
+    assert not imputer._fitted.donors and imputer._fitted.equations
+    assert np.mean([value.tobytes() in file.getvalue() for value in x.y.to_numpy()]) < 0.1
+    assert Imputer(keep_rows=False).fit(x)._fitted._lesson is None
+
+
+def test_a_column_that_neighbours_predict_better_has_no_equation():
+    rng = np.random.default_rng(0)
+    a, b, c = rng.uniform(size=(3, 2000))
+    x = np.c_[a, b, np.sin(12 * a) * np.sin(12 * b) + 0.1 * rng.normal(size=2000), c]
+    x[:, 2:][rng.random((2000, 2)) < 0.2] = np.nan
+    assert Imputer().fit(x)._fitted.equations.columns == [3]
