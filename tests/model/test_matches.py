@@ -124,3 +124,11 @@ def test_gradients_agree_with_differences(training):
         return imputer(torch.cat([x[rows, :1], gaps, rest], 1), **given)[:, 1]
 
     assert torch.autograd.gradcheck(filled, (x[rows, 2:] + 0.01).requires_grad_(), atol=1e-4)
+
+
+def test_a_portable_module_with_rows_has_them_too():
+    x = pairs().index_fill(1, torch.tensor([2]), 0.0)
+    imputer = torchimpute.Imputer(keep_rows=True).fit(x).eval()
+    masked = x[::20].index_fill(1, torch.tensor([1]), torch.nan)
+    assert has_matches(imputer)
+    torch.testing.assert_close(imputer.portable(keep_rows=True)(masked), imputer(masked))

@@ -17,7 +17,7 @@ from torchimpute._core.runner import Runner
 from torchimpute._core.search import neighbors, shortlist, tree
 from torchimpute._kernels import cuda
 from torchimpute._model.fit import fit
-from torchimpute._model.predict import _explain as explain
+from torchimpute._model.predict import _explain
 from torchimpute._options import Options
 from torchimpute._runtime import chunks
 from torchimpute._tables import reading
@@ -48,6 +48,10 @@ class Calls(TorchDispatchMode):
 
 def fill(stage, chunk):
     return [stage.fill(chunk, stage.predict(chunk))]
+
+
+def explain(stage, chunk):
+    return _explain(stage, True, chunk)
 
 
 @pytest.fixture(params=["torch", "triton"])
@@ -109,6 +113,14 @@ def test_the_chunk_loop_stays_on_the_device(faked, columns, options):
     assert {tensor.device for _, tensors in made for tensor in tensors} == {META}
     assert not [name for name, _ in made if any(slow in name for slow in SLOW)]
     assert ("_scan" in dict(made)) == (faked.backend == "triton")
+
+
+def test_exact_matches_stay_on_the_device(faked):
+    factors = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))[torch.arange(600) % 12]
+    table = factors + walks(600, 4) * torch.tensor([0, 0, 0, 1])
+    made = faked(table, {"keep_rows": False}, rows=40)
+    assert any("searchsorted" in name for name, _ in made)
+    assert {tensor.device for _, tensors in made for tensor in tensors} == {META}
 
 
 @pytest.mark.parametrize("count", [50_000, 1_000_000])

@@ -131,9 +131,9 @@ class Matches(Part):
         kept = sizes >= fewest
         groups = Groups.of(*(each[kept] for each in (sizes.double(), *totals)))
         within = groups.within(lookup[sizes.cumsum(0) - 1][kept], overall[features])
-        counts = features.unique_consecutive(return_counts=True)[1][:, None]
-        steps = torch.arange(int(counts.max()), device=x.device).minimum(counts - 1)
-        slots = counts.cumsum(0) - counts + steps
+        counts = features.unique_consecutive(return_counts=True)[1]
+        steps = torch.arange(int(counts.max()), device=x.device).minimum(counts[:, None] - 1)
+        slots = (counts.cumsum(0) - counts)[:, None] + steps
         return cls(levels, features, slots, members, within, keys[kept], torch.stack(groups, 1))
 
     def look_up(self, x: Tensor, own: tuple[Tensor, Tensor, Tensor] | None = None) -> Found:
