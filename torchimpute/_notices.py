@@ -55,8 +55,11 @@ def describe(finding: Finding, names: Sequence[Label], shell: bool = False) -> s
                 "so fills there are little more than guesses."
             )
         case findings.Withheld(partly, wholly):
-            lost = [f"the rare values in {named(partly)} inform no fill and are never filled in"]
-            lost = lost * bool(partly) + [f"fills in {named(wholly)} are guesses"] * bool(wholly)
+            said = (
+                ("the rare values in {} inform no fill and are never filled in", partly),
+                ("fills in {} are guesses", wholly),
+            )
+            lost = [words.format(named(columns)) for words, columns in said if columns]
             return (
                 "A model without rows learns nothing from fewer than ten of them, so "
                 f"{', and '.join(lost)}."
@@ -87,9 +90,9 @@ def describe(finding: Finding, names: Sequence[Label], shell: bool = False) -> s
                 f"--{k} {shlex.quote(','.join(map(str, several(v))))}" if shell else f"{k}={v!r}"
                 for k, v in given.items()
             )
-            signs = {"time": "follow one another in time", "group": "belong to units"}
+            verbs = {"time": "follow one another in time", "group": "belong to units"}
             return (
-                f"If the rows {' and '.join(signs[name] for name in given)}, pass "
+                f"If the rows {' and '.join(verbs[name] for name in given)}, pass "
                 f"{(' ' if shell else ', ').join(spelt)} for better fills."
             )
         case findings.UselessKey(cause, rows):

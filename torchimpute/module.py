@@ -216,7 +216,7 @@ class Imputer(nn.Module):
         fitted = fitted_of(self)
         table = _for_writing(fitted, fitted.read(x, observed, lengths))
         if encoding and isinstance(table, Frame):
-            table = table._replace(skips="fill")
+            table = table._replace(skips="fill", steps=None)
         if not fitted.donors:
             return table, None
         if rows is not None:

@@ -235,7 +235,7 @@ def test_every_part_survives_saving_threads_and_a_small_memory(everything, route
 
 def test_damage_to_any_part_is_noticed(everything, tmp_path):
     state = everything[0].state_dict()
-    for part in ".links.seen", ".totals.0.weights", ".ordinals.ranks":
+    for part in ".links.seen", ".totals.weights", ".identities.weights", ".ordinals.ranks":
         assert any(key.endswith(part) for key in state), part
     for key in (key for key, tensor in state.items() if tensor.numel()):
         damaged = state[key].flatten().clone(memory_format=torch.contiguous_format)

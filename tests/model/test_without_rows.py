@@ -172,6 +172,12 @@ def test_what_only_one_row_has_tells_nothing_of_that_row(column, levels):
         assert (found.values.seldom.item(), found.std.seldom.item()) == (5, np.inf)
 
 
+def test_a_rare_level_alone_is_reported():
+    x = np.c_[table()[1], np.arange(300) % 2 + 2 * (np.arange(300) == 7)]
+    with pytest.warns(UserWarning, match="the rare values in column 5 inform no fill"):
+        Imputer(keep_rows=False, categorical=[5]).fit(x)
+
+
 def test_a_patient_is_not_remembered():
     frame = clinic(420).drop(columns="day")
     asked = frame.assign(height=np.nan, a=np.nan, b=np.nan, c=np.nan)

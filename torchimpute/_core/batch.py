@@ -58,6 +58,7 @@ class Batch(NamedTuple):
     prepared: Mapping[str, Tensor] = {}  # each (rows, ...); see `Runner.prepare`
     plan: Plan | None = None  # if x's gaps have been counted already
     skips: str = "fill"  # what its kind of table does where that option is not given
+    steps: Tensor | None = None  # (columns,) what its fills will be rounded to, or 0
 
     def tensors(self) -> dict[str, Tensor]:
         """By name, all that has an entry for each row, apart from the keys."""
@@ -68,7 +69,9 @@ class Batch(NamedTuple):
         """The inverse of `tensors`, for other rows of the same call."""
         rest = dict(tensors)
         x, own = rest.pop("x"), [rest.pop(name, None) for name in ("limits", "own", "row_seeds")]
-        return Batch(x, keys, own[0], own[1], own[2], self.draw_seeds, rest, None, self.skips)
+        return Batch(
+            x, keys, own[0], own[1], own[2], self.draw_seeds, rest, None, self.skips, self.steps
+        )
 
     def numbered(self, own: Tensor | None) -> "Batch":
         """With `own` for its first rows. Any others are only evidence for those."""

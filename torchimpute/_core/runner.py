@@ -169,6 +169,7 @@ class Runner(NamedTuple):
         stage, width = self.stage, len(self.stage.encoding.source)
         own = sum(each.cells(n_gaps, n_draws, self.backend) for each in stage.row_wise)
         own += 16 * stage.matches.slots.numel() if stage.matches else 0
+        own += stage.rules.relations.cells * max(1, n_draws) if stage.rules.relations else 0
         return 8 * (own + 8 * width * max(4, sum(each.n_estimates for each in stage.estimators)))
 
     def window_bytes(self, n_draws: int) -> int:

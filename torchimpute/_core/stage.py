@@ -92,7 +92,7 @@ class Stage(parts.Part):
         """What only draws keep to is learnt when it is first needed, if the rows are at hand."""
         if self.rules.support or not self.reference:
             return self.rules
-        return self.rules.learn(self.encoding, self.reference.values, self.reference.donors)
+        return self.rules.learn(self.encoding, self.reference.values)
 
     @cached_property
     def encoded_quantiles(self) -> Tensor:

@@ -9,15 +9,19 @@ from .._core.batch import Keys, Limits
 from .._core.columnwise import extremes, quantiles
 from .._core.constants import FEWEST_CELLS, ROUNDING
 from .._core.encodings.outliers import for_later_rows, tighter, unbounded
+from .._core.linalg.cholesky import inverse
 from .._core.rules.constants import UnitConstants
 from .._core.rules.heaps import Heaps
 from .._core.rules.max_gap import MaxGap
+from .._core.rules.relations import Relations
+from .._core.rules.rising import Rising
 from .._core.rules.rules import Rules
 from .._core.rules.skips import Skips
 from .._core.runner import Runner
 from .._core.stage import Stage
 from .._core.training import Training
 from .._core.validation import Validation, first_guesses
+from .._estimators.mixture.estimator import Mixture
 from .._estimators.temporal.nearby import Nearby
 from .methods import Method
 
@@ -51,7 +55,9 @@ def with_far_readings(stage: Stage, training: Training, method: Method) -> Stage
     return stage.replace(encoding=stage.encoding.replace(outlier_bounds=bounds, codes=codes))
 
 
-def with_rules(stage: Stage, training: Training, method: Method) -> Stage:
+def with_rules(
+    stage: Stage, validation: Validation | None, training: Training, method: Method
+) -> Stage:
     x, keys, options = training.x, training.batch.keys, training.options
     rules = Rules(unbounded(x) if options.bounds == "auto" else stage.encoding.bounds)
     if keys is not None and options.max_gap is not None:
@@ -65,10 +71,16 @@ def with_rules(stage: Stage, training: Training, method: Method) -> Stage:
         )
         rules = rules.replace(heaps=_heaps(stage, training))
     rules = rules.replace(skips=_skips(stage, training, method))
+    if not method.published:
+        rising = keys and Rising.fit(x, _straight(stage), keys, options.causal)
+        errors = validation and _errors(stage, validation)
+        relations = Relations.find(
+            x, stage.encoding, rules.bounds, training.holdout.copies, _covariance(stage), errors
+        )
+        rules = rules.replace(rising=rising, relations=relations, searched=True)
     if stage.reference is None and (training.lasting or options.snap):  # the rows will be gone
-        guessed = first_guesses(Runner(stage, options, training.backend), x, training.z)
         least = FEWEST_CELLS if options.keep_rows is False else 1
-        rules = rules.learn(stage.encoding, x.double(), guessed, least)
+        rules = rules.learn(stage.encoding, x.double(), least)
     stage = stage.replace(rules=rules)
     return stage.replace(rules=stage.rules_for_draws.replace(snap=True)) if options.snap else stage
 
@@ -87,6 +99,27 @@ def where_empty_rows_stay(x: Tensor, keys: Keys | None, limits: Limits | None) -
     return ("files",) if each_is_lost and 0 < none <= HEAP * one else ("files", "frames")
 
 
+def _straight(stage: Stage) -> Tensor:
+    """True for the columns of numbers that are no angles."""
+    return stage.encoding.numbers & stage.encoding.level.isnan()[stage.encoding.first]
+
+
+def _covariance(stage: Stage) -> Tensor | None:
+    """Of the features, if the stage has learnt it."""
+    mixture = next((each for each in stage.estimators if isinstance(each, Mixture)), None)
+    if mixture is None:
+        return None
+    penalty = 0.95 * mixture.shrinkage * stage.marginals.variance  # which would hide an identity
+    return inverse(mixture.components.precisions[0]) - penalty.diag()
+
+
+def _errors(stage: Stage, validation: Validation) -> Tensor:
+    """Of the hidden cells' fills, in each column's deviations; NaN where it has none."""
+    assert stage.blend is not None
+    squares = validation.holdout.squared_error(stage.blend.mean(validation.found))
+    return (squares / stage.marginals.variance).sqrt()[stage.encoding.first]
+
+
 def _skips(stage: Stage, training: Training, method: Method) -> Skips | None:
     skips = Skips.find(training)
     if skips is None or method.published:
@@ -101,8 +134,7 @@ def _heaps(stage: Stage, training: Training) -> Heaps | None:
     if nearby is None:
         return None
     holdout, options = training.holdout, training.options
-    straight = stage.encoding.numbers & stage.encoding.level.isnan()[stage.encoding.first]
-    heaps = Heaps.find(training.x, straight, options.causal, nearby.step, nearby.lags)
+    heaps = Heaps.find(training.x, _straight(stage), options.causal, nearby.step, nearby.lags)
     if heaps is None:
         return None
     runner = Runner(stage, options, training.backend)

@@ -103,4 +103,4 @@ def fit_stage(method: Method, training: Training) -> inspection.Fit:
         stage = stage.swapping(estimator.refit(training, stage))
     stage = with_final_bounds(stage, validation, training, method)
     stage = with_far_readings(stage, training, method)
-    return inspection.Fit(with_rules(stage, training, method), training, validation)
+    return inspection.Fit(with_rules(stage, validation, training, method), training, validation)

@@ -29,6 +29,7 @@ from .._tables.arrays import refuse_infinity
 from .._tables.columns import Column, Label, used
 from .._tables.embedding import Encoder
 from .._tables.frames import Frame
+from .._tables.series import step_of
 from . import findings, gradients, inspection, predict
 from .chained import Lesson
 from .findings import Finding
@@ -102,7 +103,9 @@ class Fitted:
         return self._lesson.learn(self.runners(Batch(self._lesson.x.to(self._device)))[0])
 
     def for_writing(self, rows: Frame, place: str) -> Frame:
-        """The frame, with what its censored columns keep to in "frames" or in "files"."""
+        """The frame, with what its fills keep to in "frames" or in "files"."""
+        if self.model.stages[-1].rules.relations:
+            rows = rows._replace(steps=rows.x.new_tensor(list(map(step_of, rows.series))))
         if self.model.side is None:
             return rows
         said = rows.x if rows.limits is None else rows.x.fmin(rows.limits)  # "<0.3" is a reading

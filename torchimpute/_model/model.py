@@ -80,7 +80,7 @@ class Model(Part):
     def reach(self) -> float | None:
         """In the stamps' unit: rows further than this from a row never change its result."""
         reaches = [stage.reach for stage in self.stages if stage.reach is not None]
-        return sum(reaches) if reaches else None
+        return sum(reaches) + self.stages[-1].rules.joint_reach if reaches else None
 
     @property
     def side(self) -> Tensor | None:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .._core.backend import Backend
 from .._core.batch import Batch
-from .._core.constants import WIDEST_COVARIANCE
+from .._core.columnwise import any_in_row
+from .._core.constants import CACHED_CELLS, WIDEST_COVARIANCE
 from .._core.estimator import Chunk
 from .._core.runner import Runner
 from .._core.stage import Answer, Stage
@@ -37,7 +38,7 @@ def fill(batch: Batch, runner: Runner, found: Tensor | None = None) -> Tensor:
     """
     stage, kernel = runner.stage, runner.backend.kernels.get("fill")
     if kernel and not stage.matches and (out := kernel(stage, batch.x)) is not None:
-        return out
+        return _in_rows(stage, batch.x, out) if stage.rules.relations or stage.rules.skips else out
 
     def work(chunk: Chunk) -> tuple[Tensor, ...]:
         answer = stage.predict(chunk)
@@ -57,11 +58,31 @@ def fill(batch: Batch, runner: Runner, found: Tensor | None = None) -> Tensor:
     return out
 
 
-def finish(batch: Batch, runner: Runner, filled: Tensor) -> Tensor:
-    """A stage's fills or one draw, as the caller gets them: with any skipped gaps left."""
-    skips = runner.stage.near(filled).rules.skips
-    if skips and leaves_skips(batch, runner):
-        filled = filled.masked_fill(skips.at_all(batch.x, filled.detach()), torch.nan)
+def _in_rows(stage: Stage, x: Tensor, out: Tensor) -> Tensor:
+    """A kernel's fills within the rules."""
+    rules = stage.rules
+    gaps = (
+        x.isnan() if rules.skips or not rules.relations else x[:, rules.relations.columns].isnan()
+    )
+    size = CACHED_CELLS * 32 // (rules.relations.cells if rules.relations else 16 * x.shape[1])
+    for rows in any_in_row(gaps).nonzero()[:, 0].split(max(1, size)):
+        with torch.inference_mode():
+            found = rules.in_rows(x[rows], out[rows], stage.encoding, False)
+        out[rows] = found
+    return out
+
+
+def finish(batch: Batch, runner: Runner, filled: Tensor, drawn: bool = False) -> Tensor:
+    """The last steps of a fill or of one draw, which need all its rows or know where it goes."""
+    stage = runner.stage.near(filled)
+    rules = stage.rules
+    if rules.joins_rows and len(filled):
+        rules = runner.stage.rules_for_draws.to(filled.device) if drawn else rules
+        filled = rules.across_rows(batch, filled, stage.encoding, drawn)
+    if rules.relations and batch.steps is not None:
+        filled = rules.relations.on_grid(batch.x, filled, stage.encoding, batch.steps)
+    if rules.skips and leaves_skips(batch, runner):
+        filled = filled.masked_fill(rules.skips.at_all(batch.x, filled.detach()), torch.nan)
     return filled
 
 
@@ -88,7 +109,7 @@ def explain(batch: Batch, runners: Sequence[Runner]) -> Explained:
             x.new_full((len(x), stage.reference.k if stage.reference else 1), -1, dtype=torch.long),
             x.new_zeros(len(x), dtype=torch.bool),
         )
-        work = partial(_explain, stage, leaves_skips(batch, runner))
+        work = partial(_explain, stage, leaves=leaves_skips(batch, runner))
         collect(out, runner.over(work, batch._replace(x=x)))
         x, std = finish(batch._replace(x=x), runner, out.values), out.std.add_(std)
     left = x.isnan()
@@ -96,12 +117,16 @@ def explain(batch: Batch, runners: Sequence[Runner]) -> Explained:
     return out._replace(values=x, std=std.masked_fill_(left, torch.nan))
 
 
-def _explain(stage: Stage, leaves: bool, chunk: Chunk) -> Explained:
+def _explain(stage: Stage, chunk: Chunk, leaves: bool = False) -> Explained:
     answer, encoding, x = stage.predict(chunk), stage.encoding, chunk.batch.x
     assert answer.variance is not None
     values, estimated = stage.fill(chunk, answer), stage.rules.to_fill(x)
     std = encoding.deviations(answer.z, answer.variance, x.dtype)
     std = std.where(estimated & ~stage.rules.settled(chunk.batch), 0.0)
+    if relations := stage.rules.relations:
+        known = chunk.batch.prepared.get("rules.constants", x)
+        exact = relations.settled(known, values, encoding)
+        std = std.where(exact.isnan(), exact)
     if heaps := stage.rules.heaps:
         std = heaps.narrowed(std, chunk.batch.prepared["rules.off_heap"])
     alpha, neighbors = _sources(stage, chunk, answer)

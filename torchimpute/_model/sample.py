@@ -69,8 +69,8 @@ def sample(
             first += len(seeds)
         if runner is not runners[-1]:
             batch = batch._replace(x=fill(batch, runner))
-    for drawn in out if runner.stage.rules.skips else ():
-        drawn.copy_(finish(batch, runner, drawn))
+    for drawn in out:
+        drawn.copy_(finish(batch, runner, drawn, drawn=True))
     return out
 
 

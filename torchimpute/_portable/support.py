@@ -18,7 +18,7 @@ PARTS = {
     "model", "summary", "stage", "encoding", "log", "ordinals", "scores", "marginals", "blend",
     "calibration", "rules", "support", "mixture", "components", "column_mean",
     "column_neighbors", "factors", "neighbors", "reference", "local_ridge", "rlls", "lls", "knn",
-    "skips", "matches", "levels",
+    "skips", "matches", "levels", "relations", "identities", "orders",
 }  # fmt: skip
 RULES = {"links", "totals"}  # which only `snap` would apply
 DRAWS = {"equations", "equation"}  # which no fill reads
@@ -26,10 +26,12 @@ MOST_EQUATIONS = 2**12  # of a row, over all its penalties; `resolve` solves mor
 
 
 def refuse_the_unknown(fitted: Fitted) -> None:
-    if (rules := fitted.model.stages[-1].rules).snap and (rules.links or rules.totals):
+    if (rules := fitted.model.stages[-1].rules).snap and (
+        rules.links or rules.totals or (rules.relations and rules.relations.identities)
+    ):
         raise ValueError(
-            "portable() cannot carry snap=True on a table with linked answers or totals, whose "
-            "repair takes steps that depend on the row; fit without snap"
+            "portable() cannot carry snap=True on a table with linked answers, totals or ratios, "
+            "whose repair takes steps that depend on the row; fit without snap"
         )
     usual = vars(Options())
     options = [

@@ -59,11 +59,12 @@ class Frame(NamedTuple):
     # For writing censored columns: what the options say of each, and the rows that get no fill.
     settings: Sequence[Setting] = ()
     left: Tensor | None = None
-    skips: str = "leave"  # see `Batch`
+    skips: str = "leave"  # these two are as in `Batch`
+    steps: Tensor | None = None
 
     @property
     def asked(self) -> Batch:
-        return Batch(self.x, self.keys, self.limits, skips=self.skips)
+        return Batch(self.x, self.keys, self.limits, skips=self.skips, steps=self.steps)
 
     @property
     def gaps(self) -> Tensor:

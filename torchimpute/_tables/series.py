@@ -77,6 +77,12 @@ def levels_of(series: Any) -> tuple[Sequence[Any], bool]:
     return levels, cells.type.ordered
 
 
+def step_of(series: Any) -> float:
+    """What its dtype rounds a fill to, or 0."""
+    dtype = series.dtype
+    return 10.0 ** -getattr(dtype, "scale", 0) if dtype.is_integer() or dtype.is_decimal() else 0.0
+
+
 def fill_series(
     series: Any, column: Column, rows: np.ndarray, fills: np.ndarray, setting: Setting | None
 ) -> Any:

@@ -67,6 +67,7 @@ class BatchFiller:
     ) -> None:
         self.fitted, self.columns, self._values, self._keys = fitted, columns, values, keys
         self.progress: Any = None
+        self.as_text = False
         self.names = [str(column.name) for column in columns]
         self.wanted = set(self.names).intersection(wanted)
         self._written = np.array([name in wanted for name in self.names])
@@ -131,7 +132,7 @@ class BatchFiller:
 
     def _solve(self, rows: Batch, start: int) -> tuple[Tensor, ...]:
         """The values, deviations and fallbacks of rows that begin at the file's row `start`."""
-        rows = rows._replace(skips="leave")
+        rows = rows._replace(skips="leave", steps=self._steps)
         if not self._draw:
             found = self.fitted.explain(rows)
             return found.values, found.std, found.fallback
@@ -155,6 +156,14 @@ class BatchFiller:
     def _read(self, table: pa.Table) -> frames.Frame:
         rows = self.fitted.read.frame(frames.wrap(table), self.columns, "the file")
         return self.fitted.for_writing(rows, "files")
+
+    @cached_property
+    def _steps(self) -> Tensor | None:
+        """What the fills will be rounded to: as text, to their column's decimal places."""
+        if not self.fitted.model.stages[-1].rules.relations:
+            return None
+        counts = torch.tensor(list(self.places.values()), dtype=torch.float64)
+        return 10**-counts * ((counts == 0) | (self.as_text & (counts < EXACT_DIGITS / 2)))
 
     @cached_property
     def places(self) -> dict[str, int]:

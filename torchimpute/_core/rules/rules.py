@@ -11,13 +11,16 @@ from ..batch import Batch
 from ..encodings.encoding import Encoding
 from ..parts import Form, Part
 from ..seeded import mix, to_uniform
+from ..timeline import spaced
 from .constants import UnitConstants
 from .heaps import Heaps
 from .links import Links
 from .max_gap import MaxGap
+from .relations import Relations
+from .rising import Rising
 from .skips import Skips
 from .support import Support
-from .totals import Totals, find_totals
+from .totals import Totals, totals_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +40,10 @@ class Rules(Part):
     totals: tuple[Totals, ...] = ()
     heaps: Heaps | None = None
     skips: Skips | None = None
+    rising: Rising | None = None
+    relations: Relations | None = None
+    # False for the paper's methods and in older formats, where only draws keep to any relations.
+    searched: bool = False
 
     def is_consistent(self) -> bool:
         links = self.links is None or (
@@ -52,17 +59,33 @@ class Rules(Part):
             default=None,
         )
 
+    @property
+    def joint_reach(self) -> float:
+        """How far apart two fills of a unit may be that `across_rows` makes agree."""
+        if self.constants and self.constants.lacking:
+            return torch.inf
+        return self.rising.reach if self.rising else 0.0
+
+    @property
+    def joins_rows(self) -> bool:
+        return bool(self.rising or (self.constants and self.constants.shared))
+
     @torch.inference_mode(False)  # they may be learnt during a draw, and outlive it
     @torch.no_grad()
-    def learn(self, encoding: Encoding, values: Tensor, z: Tensor, least: int = 1) -> Self:
-        """With what makes a real answer in these rows. z has guesses at their gaps.
+    def learn(self, encoding: Encoding, values: Tensor, least: int = 1) -> Self:
+        """With what makes a real answer in these rows.
 
         Whatever it stores rests on at `least` so many rows.
         """
         support = Support.fit(values, encoding.numbers, least)
-        totals = find_totals(values, values.where(~values.isnan(), _expected(encoding, z)))
-        totals = tuple(each for each in totals if each.witnesses(values) >= least)
-        return self.replace(support=support, links=Links.fit(values, support, least), totals=totals)
+        relations = (
+            self.relations if self.searched else Relations.find(values, encoding, self.bounds)
+        )
+        if self.constants:  # a unit's own number goes with all its others, however many rows it has
+            own = self.constants.columns
+            values = values.index_fill(1, own[(encoding.numbers & ~support.few)[own]], torch.nan)
+        links, totals = Links.fit(values, support, least), totals_of(relations)
+        return self.replace(support=support, links=links, totals=totals, relations=relations)
 
     def to_fill(self, x: Tensor) -> Tensor:
         """True at the gaps that are this stage's to fill."""
@@ -103,13 +126,17 @@ class Rules(Part):
             elif self.snap:
                 kept = chances > 0.5
             filled = self.heaps.apply(x, filled, kept)
-        if self.support and (self.snap or seeds is not None) and not self.allows_anything:
+        if self.searched:  # a unit's constants are as good as readings
+            x = batch.prepared.get("rules.constants", x)
+            filled = filled.where(x.isnan(), x)
+        if seeds is None:
+            filled = self.in_rows(x, filled, encoding, self.snap)
+        elif self.relations or self.skips or not self.allows_anything:
             given, flat = (each.flatten(0, -2) for each in (x.expand_as(filled), filled))
-            own = None if seeds is None else seeds.flatten()
             means = None if z is None else _expected(encoding, z).expand_as(filled).flatten(0, -2)
-            filled = self._conform(given, flat, encoding, own, means).view(filled.shape)
-        if self.skips:
-            filled = self.skips.answered(x, filled)
+            filled = self.in_rows(given, flat, encoding, True, seeds.flatten(), means).view(
+                filled.shape
+            )
         if self.side is not None:
             if (limits := batch.limits) is not None:
                 filled = limits.to(x.dtype).where(self.side * (filled - limits) > 0, filled)
@@ -119,6 +146,48 @@ class Rules(Part):
         if self.constants:
             filled = batch.prepared["rules.constants"].where(self.settled(batch), filled)
         return filled
+
+    def in_rows(
+        self, x: Tensor, filled: Tensor, encoding: Encoding, real: bool,
+        seeds: Tensor | None = None, means: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Each row of `filled` in agreement with itself, and if `real` in real answers."""
+        relations, support = self.relations, self.support
+        if self.skips:
+            filled = self.skips.answered(x, filled)
+        if relations and (seeds is None or relations.identities is None):
+            filled = relations.apply(x, filled, encoding)
+        if not (real and support):
+            return filled
+        if not self.allows_anything:
+            x, filled = self._conform(x, filled, encoding, seeds, means)
+        return relations.in_answers(x, filled, encoding, support) if relations else filled
+
+    def across_rows(self, batch: Batch, filled: Tensor, encoding: Encoding, drawn: bool) -> Tensor:
+        """All of a batch's `filled` rows, or one draw of them, in agreement within each unit."""
+        assert batch.keys is not None
+        x, keys, given = batch.x, spaced(batch.keys).to(filled.device), filled
+        ruled = torch.zeros_like(encoding.numbers)
+        if self.constants and self.constants.shared:
+            means = encoding.numbers & encoding.level.isnan()[encoding.first]
+            filled = self.constants.share(x, filled, keys, None if drawn else means)
+            ruled[self.constants.columns] = True
+        if self.rising:
+            known = encoding.evidence(x)
+            if self.relations:
+                known = known | ~self.relations.settled(x, filled, encoding).isnan()
+            filled = self.rising.apply(known, x.isnan() & ~known & ~filled.isnan(), filled, keys)
+            ruled[self.rising.columns] = True
+        rows = ((filled != given) & ~given.isnan()).any(1).nonzero()[:, 0]
+        if not len(rows):
+            return filled
+        own, real = filled[rows], drawn or self.snap
+        if real and self.support:
+            answers = self.support.nearest(own.detach().double()).to(own.dtype)
+            own = answers.where((own != given[rows]) & ~answers.isnan() & (answers != own), own)
+        # The rest of a row follows what has been decided for its unit.
+        found = self.in_rows(own.where(ruled, x[rows]), own, encoding, real)
+        return filled.index_copy(0, rows, found.where(~own.isnan(), own))
 
     @cached_property
     def allows_anything(self) -> bool:
@@ -132,8 +201,11 @@ class Rules(Part):
         encoding: Encoding,
         seeds: Tensor | None,
         means: Tensor | None,
-    ) -> Tensor:
-        """`filled` with real answers at x's gaps. A cell that this changes loses its gradient."""
+    ) -> tuple[Tensor, Tensor]:
+        """x with the gaps that links settle, and `filled` with real answers at all of x's gaps.
+
+        A cell that this changes loses its gradient.
+        """
         support = self.support
         assert support is not None
         free, numbers, aim = x.isnan(), encoding.numbers, filled.detach().double()
@@ -149,7 +221,8 @@ class Rules(Part):
                 values = totals.repair(values, values, free, support, numbers, seeds)
         largest = torch.finfo(x.dtype).max
         values = values.clamp(*self.bounds).clamp(-largest, largest).to(x.dtype)
-        return values.where(x.isnan() & (values != filled) & ~values.isnan(), filled)
+        filled = values.where(x.isnan() & (values != filled) & ~values.isnan(), filled)
+        return x.where(free, filled), filled
 
 
 def _expected(encoding: Encoding, z: Tensor) -> Tensor:

@@ -114,7 +114,7 @@ class Skips(Part):
     def answered(self, x: Tensor, filled: Tensor) -> Tensor:
         """`filled`, with no level that would skip a column which its row has."""
         has = (~x.isnan()).double() @ self.skipped.T.double() > 0
-        own = filled[..., self.signs]
+        own = filled[:, self.signs]
         near = (own - self.levels).abs() < (self.instead - self.levels).abs()
         wrong = has & x[:, self.signs].isnan() & (self._at_level(own) | (near & (self.margins > 0)))
         column = self.signs[:, None] == torch.arange(x.shape[1], device=x.device)
@@ -234,7 +234,7 @@ class _Search:
         n, m = sizes, self.counts
         if self.keys is not None:  # the rows of a stretch are one piece of evidence
             tested, n = np.flatnonzero(blank.any(1)), np.zeros_like(sizes)
-            n[tested, 0] = self._stretches(np.stack([rows_of(i) for i in tested], 1))
+            n[tested, 0] = self._stretches(np.stack([rows_of(i) for i in tested.tolist()], 1))
             m = self._stretches(self.known.numpy() > 0)
         by_rows = -n * np.log1p(-np.clip(share, 0, 1) * m / (m + 1))
         least = SURPRISE + np.log(len(self.counts) * self.training.x.shape[1])  # for all the tests

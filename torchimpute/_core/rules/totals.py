@@ -1,4 +1,4 @@
-"""Exact linear identities among columns: a total and its parts, or one quantity in two units."""
+"""Meet exact sums in real answers, such as whole numbers or one dummy to a row."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -8,16 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..constants import SEARCHED_ROWS, TINY, WIDEST_COVARIANCE
+from ..constants import TINY
 from ..linalg.cholesky import inverse
 from ..parts import Form, Part
 from ..seeded import mix, to_uniform
+from .relations import Relations
 from .support import Support
 
-MOST_PARTS = 30  # columns that are searched at once
-SPARE_ROWS = 8  # beyond the number of parts, for an exact fit to be no accident
-FEW_PARTS = 3  # more than these must have whole weights, as those of spectra do not
-TOLERANCE = 1e-6  # of the terms' sizes, which allows for float32
 YIELDING = 1e6  # how much more readily a total moves than its parts
 
 
@@ -94,11 +91,6 @@ class Totals(Part):
         rest = rest * odds.sum(1, keepdim=True) / (rest.sum(1, keepdim=True) + TINY)
         return aim.index_copy(1, self.columns, rest.clamp_max(1).where(drawn, aim[:, self.columns]))
 
-    def witnesses(self, x: Tensor) -> int:
-        """The fewest rows of x that have all the terms of an identity."""
-        lacking = x[:, self.columns].isnan().double() @ self.weights.abs().T
-        return int((lacking == 0).sum(0).min())
-
     def _amiss(self, x: Tensor) -> Tensor:
         """What each identity lacks, in units of its terms' deviations; (rows, identities)."""
         return (self.constants - x @ self.weights.T) / (self.weights * self.deviations).norm(dim=1)
@@ -131,73 +123,21 @@ class Totals(Part):
         return low.where(own != 0, -torch.inf).amax(1), high.where(own != 0, torch.inf).amin(1)
 
 
-def find_totals(values: Tensor, completed: Tensor) -> tuple[Totals, ...]:
-    """`completed` has guesses at the gaps of `values`. It suggests which columns to try."""
-    stride = -(-len(values) // SEARCHED_ROWS)
-    sample = completed[::stride]
-    deviations = sample.std(0, correction=0)
-    columns = ((deviations > 0) & deviations.isfinite()).nonzero()[:WIDEST_COVARIANCE, 0]
-    if len(columns) < 2:
+def totals_of(relations: Relations | None) -> tuple[Totals, ...]:
+    """The exact sums, in groups that share no column."""
+    if relations is None or (own := relations.identities) is None:
         return ()
-    z = (sample[:, columns] - sample[:, columns].mean(0)) / deviations[columns]
-    ridge = 1e-4 * torch.eye(len(columns), dtype=z.dtype, device=z.device)
-    precision = inverse(z.T @ z / len(z) + ridge).cpu().numpy()
-    x, spreads = values[:, columns].cpu().numpy(), deviations[columns].cpu().numpy()
-    found: dict[bytes, np.ndarray] = {}
-    for target in np.flatnonzero(precision.diagonal() > 2):  # the others explain half of it
-        order = np.argsort(
-            -np.abs(precision[target]) / np.sqrt(precision.diagonal()), kind="stable"
-        )
-        order = np.r_[target, order[order != target][:MOST_PARTS]]
-        if (identity := _identity(x, order, spreads, stride)) is not None:
-            found.setdefault((identity[:-1] != 0).tobytes(), identity)
-    if not found:
-        return ()
-    from scipy.sparse.csgraph import connected_components  # slow to import
-
-    table = np.stack(list(found.values()))
-    members = table[:, :-1] != 0
-    count, labels = connected_components(members @ members.T)
-    return tuple(_group(table[labels == label], spreads, columns) for label in range(count))
-
-
-def _identity(
-    x: np.ndarray, order: np.ndarray, spreads: np.ndarray, stride: int
-) -> np.ndarray | None:
-    """[weights, constant] for the fewest columns in `order` that settle its first, if any do."""
-    sample = x[::stride, order] / spreads[order]
-    whole = np.logical_and.accumulate(~np.isnan(sample), 1)
-    for parts in range(1, len(order)):
-        rows = sample[whole[:, parts], : parts + 1]
-        if len(rows) < parts + SPARE_ROWS:
-            return None
-        rows = rows[:: len(rows) // 512 + 1]
-        centred = rows - rows.mean(0)
-        slopes = np.linalg.lstsq(centred[:, 1:], centred[:, 0], rcond=1e-7)[0]
-        if np.abs(centred @ np.r_[1, -slopes]).max() < 1e-3:
-            weights = np.zeros(x.shape[1])
-            weights[order[: parts + 1]] = np.r_[1, -slopes * (np.abs(slopes) > 1e-3)]
-            if (identity := _confirmed(x, weights / spreads)) is not None:
-                return identity
-    return None
-
-
-def _confirmed(x: np.ndarray, weights: np.ndarray) -> np.ndarray | None:
-    """The identity in round numbers where it has them, if every row bears it out."""
-    own = np.flatnonzero(weights)
-    rows = x[:, own][~np.isnan(x[:, own]).any(1)]
-    unusual = (rows != np.median(rows, 0)).sum(0)  # a column that hardly varies proves nothing
-    if len(own) < 2 or unusual.min() < 3 or unusual.max() < len(own) + SPARE_ROWS / 2:
-        return None
-    weights = weights / np.abs(weights[own]).min()
-    if np.abs(weights - weights.round()).max() < 1e-3:
-        weights = weights.round()
-    elif len(own) > FEW_PARTS + 1:
-        return None
-    sums, allowed = rows @ weights[own], TOLERANCE * (np.abs(rows) @ np.abs(weights[own])).max()
-    constant = np.median(sums)
-    constant = constant.round() if abs(constant - constant.round()) <= allowed / 10 else constant
-    return np.r_[weights, constant] if np.abs(sums - constant).max() <= allowed else None
+    sums = torch.cat([own.weights, own.constants[:, None]], 1)[: own.n_sums]
+    table = sums[own.exact[: own.n_sums]].cpu().numpy()
+    weights = np.abs(table[:, :-1])
+    table = table / np.where(weights > 0, weights, np.inf).min(1, keepdims=True)
+    joined = (weights > 0) @ (weights > 0).T
+    for _ in range(len(table).bit_length()):
+        joined = joined @ joined
+    spreads = own.deviations.cpu().numpy()
+    return tuple(
+        _group(table[rows], spreads, relations.columns) for rows in np.unique(joined, axis=0)
+    )
 
 
 def _group(table: np.ndarray, spreads: np.ndarray, columns: Tensor) -> Totals:

@@ -195,6 +195,7 @@ class TextFile(Source):
         """The fills, spelt like their columns, and the columns to append."""
         if not batch.data:
             return {}, {}
+        filler.as_text = True
         filled = filler.fill(self._values(batch, filler.columns), self.kept(batch, filler.names))
         changes = {}
         for name, rows, fills in filled.changes:

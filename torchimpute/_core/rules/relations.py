@@ -1,0 +1,268 @@
+"""What always holds among the numbers of one row: identities, and orders."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..constants import FEWEST_CELLS
+from ..encodings.encoding import Encoding
+from ..parts import Form, Part
+from .identities import SLACK, Identities
+from .identity_search import Identity, centred, find_identities
+from .orders import Orders, find_orders
+from .support import Support
+
+MOST_ROWS, MOST_COLUMNS = 2048, 512  # that are searched. What is found is checked on all the rows
+HELD = 1e-7  # how readily a cell at a bound gives way, beside one that is not
+PILE = 0.02  # of a column's cells: so many on one of its ends mark a natural limit
+
+
+@dataclass(frozen=True, eq=False)
+class Relations(Part):
+    name = "relations"
+
+    columns: Annotated[Tensor, Form("terms", below="columns")]
+    numbers: Annotated[Tensor, Form("terms", dtype=torch.bool)]  # False for a category
+    whole: Annotated[Tensor, Form("terms", dtype=torch.bool)]
+    # How far past the bounds of the fills a gap may go, if nothing else can meet an identity.
+    limits: Annotated[Tensor, Form(2, "terms", finite=False)]
+    identities: Identities | None
+    orders: Orders | None
+    has_categories: bool
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def find(
+        cls, x: Tensor, encoding: Encoding, bounds: Tensor, copies: float = 1.0,
+        covariance: Tensor | None = None, errors: Tensor | None = None,
+    ) -> Self | None:  # fmt: skip
+        """`bounds` are the user's, and the `covariance` is that of the features.
+
+        Each row of x comes in so many `copies`, which are no further evidence. An order is left
+        out if the estimators' `errors`, in each column's deviations, are too small to break it.
+        """
+        first, level = encoding.first.cpu().numpy(), encoding.level.cpu().numpy()
+        scale, numbers = encoding.scale.cpu().numpy()[first], encoding.numbers.cpu().numpy()
+        # A category counts as its code if it has an order or two levels. An angle has no sum.
+        summable = (np.diff(first, append=len(level)) <= 2) & (level[first] != -np.inf)
+        columns = np.flatnonzero(summable & (scale > 0))
+        if not len(x) > FEWEST_CELLS or len(columns) < 2:
+            return None
+        columns = columns[: min(MOST_COLUMNS, len(x) // 2)]
+        cells = x.cpu().to(torch.promote_types(x.dtype, torch.float32)).numpy()
+        cells, numbers = (
+            cells if len(columns) == x.shape[1] else cells[:, columns],
+            numbers[columns],
+        )
+        rows = np.random.default_rng(0).permutation(len(x))[:MOST_ROWS]
+        sample = cells[rows].astype(float)
+        if covariance is not None:
+            rough = covariance.cpu().numpy()[first[columns]][:, first[columns]]
+        else:
+            z = encoding.encode(x[rows])[0][:, first[columns]].cpu().numpy()
+            z = z / (np.abs(z).max(0) + 1e-300)
+            rough = np.nan_to_num(np.corrcoef(z.T)) + 0.01 * np.eye(len(columns))
+        sums, products = find_identities(cells, sample, rough, copies)
+        size = centred(sample)[1]
+        slips = size if errors is None else np.fmin(size * errors.cpu().numpy()[columns], size)
+        pairs = find_orders(cells, np.where(numbers, sample, np.nan), copies, slips)
+        if not (sums or products or len(pairs)):
+            return None
+        terms = np.unique(
+            np.concatenate([pairs.ravel(), *(own.columns for own in sums + products)])
+        )
+        cells, numbers = cells[:, terms].astype(float), numbers[terms]
+        whole = ((cells == cells.round()) | np.isnan(cells)).all(0)
+        own = torch.from_numpy(columns[terms])
+        limits = _limits(cells, encoding.bounds.cpu()[:, own]).clamp(*bounds.cpu()[:, own])
+        return cls(
+            own, torch.from_numpy(numbers), torch.from_numpy(whole), limits,
+            _identities(sums, products, terms, size[terms]) if sums or products else None,
+            Orders.of(np.searchsorted(terms, pairs), len(terms)) if len(pairs) else None,
+            not numbers.all(),
+        ).to(x.device)  # fmt: skip
+
+    @property
+    def cells(self) -> int:
+        """How many numbers it holds for a row."""
+        count = len(self.identities.weights) if self.identities else 0
+        most = max(self.orders.under.shape[1], self.orders.over.shape[1]) if self.orders else 0
+        return (16 + 6 * count + 2 * most) * len(self.columns)
+
+    def apply(self, x: Tensor, filled: Tensor, encoding: Encoding) -> Tensor:
+        """`filled` with x's gaps moved as little as makes all this hold. Its shapes are fixed."""
+        values, free, known = self._read(x, filled, encoding)
+        bounds = encoding.bounds[:, self.columns]
+        if self.has_categories:  # one moves only if the readings leave it a single level
+            moved = self._moved(values, free, known, bounds)
+            real = encoding.evidence(self._put(filled, moved, free))[:, self.columns]
+            chosen = free & ~self.numbers
+            values = moved.where(chosen & real, values)
+            return self._put(
+                filled, self._moved(values, free & ~chosen, known | chosen, bounds), free
+            )
+        return self._put(filled, self._moved(values, free, known, bounds), free)
+
+    def settled(self, x: Tensor, filled: Tensor, encoding: Encoding) -> Tensor:
+        """The deviation of each fill that its row's readings determine; NaN at all other cells."""
+        std = torch.full_like(filled, torch.nan)
+        if (identities := self.identities) is None:
+            return std
+        values, free, known = self._read(x, filled, encoding)
+        binding = identities.binding(values, free, known) & ~self._broken(values, x.dtype, SLACK)
+        settled, own = identities.settled(values, free, binding)
+        own = own + self._precision(values, x.dtype).amax(1, keepdim=True) * identities.deviations
+        return self._put(std, own, settled & self.numbers)
+
+    def in_answers(self, x: Tensor, filled: Tensor, encoding: Encoding, support: Support) -> Tensor:
+        """`filled`, which has real answers, with other ones where those break a rule."""
+        values, free, known = self._read(x, filled, encoding)
+        if self.identities is None:
+            assert self.orders is not None
+            values = self._in_order(values, values, free, known)
+            return self._put(filled, self.orders.ends(values, free)[0], free)
+        rows = self._unsettled(values, free, known, x.dtype).nonzero()[:, 0]
+        coarseness = (support.closed.double() + support.whole + 2 * support.heaped)[self.columns]
+        found = self.rounded(
+            x[rows], filled[rows].detach(), encoding, coarseness + 4 * ~self.numbers,
+            partial(support.nearest, columns=self.columns),
+        )  # fmt: skip
+        return filled.index_copy(0, rows, found)
+
+    def on_grid(self, x: Tensor, filled: Tensor, encoding: Encoding, steps: Tensor) -> Tensor:
+        """`filled` in multiples of the `steps` that it will be written in, with its sums intact."""
+        steps = steps.to(filled.device)[self.columns]
+        if self.identities is None:
+            return filled
+        steps = steps * (self.identities.weights != 0).any(0) * self.numbers
+        unit = steps.where(steps > 0, 1.0).reciprocal()
+        coarseness = steps / self.identities.deviations
+        rows = (x[:, self.columns].isnan() & (steps > 0)).any(1).nonzero()[:, 0]
+        x = x[rows].index_copy(1, own := self.columns[~self.numbers], filled[rows][:, own])
+        found = self.rounded(
+            x, filled[rows], encoding, coarseness, lambda own: (own * unit).round() / unit
+        )
+        return filled.index_copy(0, rows, found)
+
+    def rounded(
+        self, x: Tensor, filled: Tensor, encoding: Encoding, coarseness: Tensor,
+        nearest: Callable[[Tensor], Tensor],
+    ) -> Tensor:  # fmt: skip
+        """`apply`, with the `nearest` values that the terms of some `coarseness` can hold.
+
+        The gaps are rounded one at a time, from the coarsest on, and the rest make up for each.
+        """
+        identities = self.identities
+        assert identities is not None
+        values, gaps, known = self._read(x, filled, encoding)
+        free, bounds = gaps.clone(), encoding.bounds[:, self.columns]
+        values = self._moved(values, free, known, bounds)
+        while len(rows := (free & (coarseness > 0)).any(1).nonzero()[:, 0]):
+            own, left, fixed = values[rows], free[rows], known[rows]
+            turn = torch.zeros_like(left).scatter_(1, (coarseness * left).argmax(1, True), True)
+            # Where the others settle a number, it may well take a value that is new to its column.
+            settled, std = identities.settled(own, left, identities.binding(own, left, fixed))
+            answers, exact = nearest(own), own.round().where(self.whole, own)
+            far = (answers - own).abs() > SLACK * std + 1e-6 * identities.deviations
+            own = self._in_order(
+                exact.where(settled & far & self.numbers, answers), own, turn, fixed
+            )
+            free[rows], known[rows] = left & ~turn, fixed | turn
+            values[rows] = self._moved(own, free[rows], known[rows], bounds)
+        return self._put(filled, values, gaps)
+
+    def _in_order(self, rounded: Tensor, values: Tensor, free: Tensor, known: Tensor) -> Tensor:
+        """`values` with the `free` ones `rounded`, but not past a `known` one."""
+        if self.orders:
+            low, high = self.orders.ends(values, known)
+            low, high = low.ceil().where(self.whole, low), high.floor().where(self.whole, high)
+            rounded = rounded.maximum(low).minimum(high)
+        return rounded.maximum(self.limits[0]).minimum(self.limits[1]).where(free, values)
+
+    def _unsettled(self, values: Tensor, free: Tensor, known: Tensor, dtype: torch.dtype) -> Tensor:
+        """True for the rows whose fills break a rule by more than rounding usually does."""
+        own = self.identities
+        assert own is not None
+        broken = self._broken(values, dtype, 1.0) & own.binding(values, free, known)
+        cells = (broken.double() @ own.weights.abs() > 0) & free
+        cells |= own.zeros(values, free, known) & (values != 0)
+        return (
+            cells | (self.orders.sort(values, free, known) != values) if self.orders else cells
+        ).any(1)
+
+    def _moved(self, values: Tensor, free: Tensor, known: Tensor, bounds: Tensor) -> Tensor:
+        if (identities := self.identities) is None:
+            assert self.orders is not None
+            moved = self.orders.sort(values, free, known)
+            return moved.maximum(self.limits[0]).minimum(self.limits[1]).where(free, values)
+        given, gaps, held = values, free, torch.zeros_like(free)
+        if identities.has_logs:
+            zeros = identities.zeros(values, free, known)
+            values, free, known = values.masked_fill(zeros, 0.0), free & ~zeros, known | zeros
+        binding, aims = identities.binding(values, free, known), identities.aims(values)
+        for step in range(identities.steps):
+            inside = values.maximum(bounds[0]).minimum(bounds[1])
+            driven = held & ((inside - values).abs() > 1e-4 * identities.deviations)
+            inside = inside.where(free & ~driven, values)
+            inside = self.orders.sort(inside, free, known) if self.orders else inside
+            held = held | (inside != values) if step else held
+            give = free.double().masked_fill(held, HELD)
+            values = identities.step(inside, give, binding, aims)
+        values = self.orders.sort(values, free, known) if self.orders else values
+        nearest = values + (values.round() - values).detach()
+        values = nearest.where(self.whole & ((nearest - values).abs() < 1e-6), values)
+        values = values.maximum(self.limits[0]).minimum(self.limits[1])
+        return values.where(gaps & ~values.isnan(), given)
+
+    def _broken(self, values: Tensor, dtype: torch.dtype, slack: float) -> Tensor:
+        assert self.identities is not None
+        residuals, noise = self.identities.residuals(values)
+        return residuals.abs() > slack * noise + 8 * self._precision(values, dtype).sum(1, True)
+
+    def _precision(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        """Of each cell in binary arithmetic, in deviations."""
+        assert self.identities is not None
+        return max(torch.finfo(dtype).eps, 1e-10) * (
+            1 + (values / self.identities.deviations).abs()
+        )
+
+    def _read(self, x: Tensor, filled: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor, Tensor]:
+        """The terms' values, and True where they are free to move, and where they are readings."""
+        values, known = filled[:, self.columns].double(), encoding.evidence(x)[:, self.columns]
+        free = x[:, self.columns].isnan() & ~values.isnan()
+        return values.masked_fill(~(free | known), 1.0), free, known
+
+    def _put(self, table: Tensor, values: Tensor, cells: Tensor) -> Tensor:
+        largest = torch.finfo(table.dtype).max
+        values = values.clamp(-largest, largest).to(table.dtype)
+        return table.index_copy(1, self.columns, values.where(cells, table[:, self.columns]))
+
+
+def _limits(cells: np.ndarray, bounds: Tensor) -> Tensor:
+    """As far again as each column's range, but not across 0 or past an end with a pile on it."""
+    ends = np.stack([np.fmin.reduce(cells), np.fmax.reduce(cells)])
+    limits = ends + np.array([[-1], [1]]) * (ends[1] - ends[0])
+    limits = np.where((ends * [[1], [-1]] >= 0) & (limits * [[1], [-1]] < 0), 0.0, limits)
+    piled = (cells == ends[:, None]).sum(1) > 2 + PILE * len(cells)
+    low, high = torch.from_numpy(np.where(piled, ends, limits))
+    return torch.stack([low.minimum(bounds[0]), high.maximum(bounds[1])])
+
+
+def _identities(
+    sums: list[Identity], products: list[Identity], terms: np.ndarray, deviations: np.ndarray
+) -> Identities:
+    found = sums + products
+    weights, rounding = np.zeros((2, len(found), len(terms)))
+    for i, own in enumerate(found):
+        places = np.searchsorted(terms, own.columns)
+        weights[i, places], rounding[i, places] = own.weights, own.rounding
+    _, _, constants, _, exact, vanishes = zip(*found, strict=True)
+    fields = weights, constants, rounding, exact, vanishes, deviations
+    mixed = (weights[: len(sums)].any(0) & weights[len(sums) :].any(0)).any()
+    tensors = [torch.from_numpy(np.array(own)) for own in fields]
+    return Identities(*tensors, len(sums), 8 if mixed else 4)  # type: ignore[arg-type, call-arg]
