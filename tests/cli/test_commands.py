@@ -205,6 +205,7 @@ def test_choosing_columns(shell):
     known = '"a,1",b,c\n' + "1,1,1\n9,9,9\n" * 5
     for flags, last in {
         ("--only", "b"): "9,9,",
+        ("--only", "B"): "9,9,",
         ("--columns", "b,2"): "9,5,5",
         ("--exclude", '"a,1"', "--exclude", "c"): "9,5,",
         ("--exclude", "0", "--bounds", "[0,6,7],9"): "9,6,7",

@@ -80,6 +80,14 @@ def test_a_stata_byte_widens_and_keeps_its_codes(shell, version, order, fill, ki
     assert ("Column 'n' is widened" in said) == (kind != "int8")
 
 
+def test_a_code_that_stays_has_no_deviation(shell):
+    frame = pd.DataFrame({"x": [1.5, 2.5, 3.5, 4.5, 5.5], "n": [1.5, None, 99, 2.5, 4.5]})
+    pyreadstat.write_sav(frame, "in.sav", missing_ranges={"n": [99]})
+    shell("fill", "in.sav", "-o", "out.csv", "--no-default-na", "--std")
+    std = pd.read_csv("out.csv")["n_std"]
+    assert std[0] == 0 and std[1] > 0 and np.isnan(std[2])
+
+
 def test_widening_keeps_the_other_cells_of_a_stata_file(shell):
     frame = pd.DataFrame(
         {

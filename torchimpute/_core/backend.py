@@ -8,7 +8,6 @@
 | "mixture", "expect" | `Components.estimate` and `expect`    |
 | "fill"              | `predict.fill`, for the stages it can |
 | "slopes"            | `LocalRidge.slopes`                   |
-| "residuals"         | `LocalRidge.residuals`                |
 | a local fit's name  | its `predict`, as for "local_ridge"   |
 """
 

@@ -94,41 +94,40 @@ class BatchFiller:
                 windows.take(len(table)) if windows else self._solve(rows.asked, self.tally.rows)
             )
         values, std, fallback = found
-        std, gaps = rows.blanked(std), rows.x.isnan().numpy() & self._written
-        wanted = gaps if kept is None else gaps & ~kept
-        missing, filled = rows.written(values).numpy() & wanted, rows.filled(values, warn=False)
+        gaps = rows.x.isnan().numpy() & self._written
+        kept = np.zeros_like(gaps) if kept is None else gaps & kept
+        missing = rows.written(values).numpy() & gaps & ~kept
+        filled = rows.filled(values, warn=False)
         places = zip(self.names, map(np.flatnonzero, missing.T), strict=True)
         changes = [(n, at, filled[n].take(at).combine_chunks()) for n, at in places if len(at)]
+        self._count_left(rows, values, gaps & ~kept & ~missing)
         fallbacks = int((fallback.numpy() & missing.any(1)).sum())
-        empty = np.zeros(len(table), bool) if rows.left is None else rows.left.numpy()
-        unasked = self._count_skipped(rows, values, wanted & ~missing)
-        left, protected = (
-            int((wanted & ~missing & ~unasked)[~empty].sum()),
-            int((gaps & ~wanted).sum()),
-        )
         cells = Counter({name: len(at) for name, at, _ in changes})
-        early, left = (left, 0) if self.fitted.options.max_gap is None else (0, left)
-        self.tally += Tally(
-            len(table), fallbacks, left, protected, int(empty.sum()), cells, early=early
-        )
+        self.tally += Tally(len(table), fallbacks, kept=int(kept.sum()), cells=cells)
         if self.progress is not None:
             self.progress.update(len(table))
-        added = [std[:, j].numpy() for j in self._with_std]
+        std = rows.blanked(std).numpy()
+        added = [np.where(kept[:, j], np.nan, std[:, j]) for j in self._with_std]
         added += [missing[:, j] for j in self._indicated]
         added += [np.full(len(table), self._draw)]
         return BatchFills(changes, dict(zip(self.added, added, strict=False)))
 
-    def _count_skipped(self, rows: frames.Frame, values: Tensor, left: np.ndarray) -> np.ndarray:
-        """True at those of the `left` gaps that do not apply, which it adds to the tally."""
-        if (skipped := self.fitted.skipped(rows.asked, values)) is None:
-            return np.zeros_like(left)
-        skipped &= torch.from_numpy(left)
-        for found in inspection.skipped(self.fitted.model.stages[-1].rules.skips, skipped):
-            self.tally.skipped.update(
-                {self.names[j]: int(skipped[:, j].sum()) for j in found.columns}
-            )
-            self.tally.signs.update(self.names[j] for j in found.signs)
-        return skipped.numpy()
+    def _count_left(self, rows: frames.Frame, values: Tensor, gaps: np.ndarray) -> None:
+        """Count the `gaps` that got no fill, each under its reason."""
+        left, tally = torch.from_numpy(gaps), self.tally
+        if (skipped := self.fitted.skipped(rows.asked, values)) is not None:
+            skipped, left = skipped & left, left & ~skipped
+            for found in inspection.skipped(self.fitted.model.stages[-1].rules.skips, skipped):
+                tally.skipped.update(
+                    {self.names[j]: int(skipped[:, j].sum()) for j in found.columns}
+                )
+                tally.signs.update(self.names[j] for j in found.signs)
+        if rows.left is not None:
+            tally.empty, left = tally.empty + int(rows.left.sum()), left[~rows.left]
+        if self.fitted.options.max_gap is None:
+            tally.early += int(left.sum())
+        else:
+            tally.left += int(left.sum())
 
     def _solve(self, rows: Batch, start: int) -> tuple[Tensor, ...]:
         """The values, deviations and fallbacks of rows that begin at the file's row `start`."""

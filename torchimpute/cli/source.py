@@ -152,6 +152,8 @@ def resolve(
             found.append(names[int(word)])
         elif matches := [n for n in names if fnmatchcase(n, word) or fnmatchcase(n, literal)]:
             found += matches
+        elif len(alike := [n for n in names if n.casefold() == word.casefold()]) == 1:
+            found += alike
         elif strict:
             raise ValueError(f"{flag} names {word!r}, but the file has {listing(names, 20)}")
     return found

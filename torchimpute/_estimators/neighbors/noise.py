@@ -30,7 +30,6 @@ from ..._core.noise import Donors, Noise
 from ..._core.search.neighbors import gather
 from ..._core.seeded import mix, to_uniform, uniforms
 from ..._core.stage import Answer
-from .local_ridge import LocalRidge
 from .neighborhood import LocalFit, Query
 
 UNSEEN = 1.3  # on the bootstrap, which does not see the neighbours, λ and learnt weights vary
@@ -60,10 +59,8 @@ class Scatter(NamedTuple):
         anyone = uniforms(mix(seeds, noise.DONORS), own.neighbors.shape[1]) * len(reference.donors)
         neighbors = own.neighbors.where(evidence.any(1, keepdim=True), anyone.long())
         query = Query.of(chunk, reference.weigh(evidence, ~chunk.observed), neighbors, reference)
-        gaps, run = Gaps.of(chunk.observed, chunk.n_gaps), type(local).residuals
-        if isinstance(local, LocalRidge):
-            run = chunk.backend.kernel("residuals", run)
-        shares, residuals, leverage = run(local, query, own.alpha)
+        gaps = Gaps.of(chunk.observed, chunk.n_gaps)
+        shares, residuals, leverage = local.residuals(query, own.alpha)
         if len(chunk.encoding.categorical):
             raked = _rake(shares, query, z, chunk.encoding)
             shares, residuals = raked, residuals - (raked - shares)[:, None] @ residuals

@@ -141,26 +141,32 @@ class Nearby(Temporal):
         wide = typical * (ratio.log() * count[1] / (count[1] + 0.5)).exp()
         return (total[0] + 8 * wide) / (count[0] + 8) / usual
 
+    def _with_roughness(self, y: Tensor, around: Readings) -> "Nearby":
+        size = _changes(y, around).T
+        typical = quantiles(size, 0.5)[0].maximum(0.05 * size.nanmean(0))
+        typical = typical.nan_to_num(1.0).clamp_min(1e-9)
+        local = self.replace(roughness=typical.expand(2, -1))._local_roughness(y, around)
+        return self.replace(
+            roughness=torch.stack([typical, typical * local.square().mean(1).sqrt()])
+        )
+
     def _learn(self, training: Training, periods: Sequence[float]) -> "Nearby":
+        """Hide readings in several ways, and regress them on each step's terms in turn."""
         rows, fewest = training.holdout.rows, FEWEST_CELLS * (training.options.keep_rows is False)
         line = Timeline.of(training.keys.take(rows), self.step)
-        y, around = self._read(
-            *line.pool(training.z[rows][:, self.features], training.shown[rows][:, self.features]),
-            line,
-        )
-        size = _changes(y, around).T
-        typical = quantiles(size, 0.5)[0].maximum(0.05 * size.nanmean(0)).nan_to_num(1.0)
-        model: Nearby = self.replace(roughness=typical.clamp_min(1e-9).expand(2, -1))
-        usual = model._local_roughness(y, around).square().mean(1).sqrt()
-        model = model.replace(roughness=torch.stack([1 + 0 * usual, usual]) * model.roughness)
+        cells = rows[:, None], self.features
+        y, around = self._read(*line.pool(training.z[cells], training.shown[cells]), line)
+        model = self._with_roughness(y, around)
         shape = len(y), 2 * len(self.edges) + 2
         first = torch.arange(len(y), device=y.device)[:, None] * shape[1]
 
         def profiled(seen: Tensor) -> "Nearby":
+            """With profiles of these readings alone, so that no hidden one leaks into its terms."""
             found = (Profile.fit(y, seen, line, self.step, period, fewest) for period in periods)
             return model.replace(profiles=tuple(found))
 
         def gather(tables: Sequence[Tensor]) -> Tensor:
+            """The hidden cells of each masking's table, side by side."""
             return torch.cat(
                 [t.flatten(-2)[..., m.hidden] for t, m in zip(tables, masks, strict=True)], -1
             )
@@ -175,10 +181,9 @@ class Nearby(Temporal):
             for mask, own in zip(masks, lines, strict=True)
         ]
         target = gather([y - own for own in lines])
-        # The errors within one run of gaps are much alike.
-        worth = 1 / gather([mask.around.distance.nan_to_num(posinf=1.0) for mask in masks]).clamp(
-            1, 8
-        )
+        # The errors within one run of gaps are much alike, so each counts for less.
+        distance = gather([mask.around.distance for mask in masks])
+        worth = 1 / distance.nan_to_num(posinf=1.0).clamp(1, 8)
         examples, cell = gather(terms).T, gather([first + own for own in strata])
         model = model.replace(weights=(fit_weights(examples, target, worth, cell, shape),))
         if len(y) > 1:

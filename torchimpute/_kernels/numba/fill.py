@@ -86,13 +86,8 @@ def _covers(stage: Stage, dtype: torch.dtype) -> bool:
 
 
 def _pack(stage: Stage, dtype: torch.dtype) -> Packed:
-    encoding, marginals, blend, log = (
-        stage.encoding,
-        stage.marginals,
-        stage.blend,
-        stage.encoding.log,
-    )
-    own, plain = stage.estimators
+    encoding, marginals, blend = stage.encoding, stage.marginals, stage.blend
+    (own, plain), log = stage.estimators, encoding.log
     assert isinstance(own, Mixture) and isinstance(plain, ColumnMean) and blend is not None
     table = encoding.scale.new_zeros(WEIGHTS + blend.weights.shape[1], len(encoding.scale))
     table[LOW : HIGH + 1] = encoding.outlier_bounds.to(dtype)
@@ -120,7 +115,7 @@ def _pack(stage: Stage, dtype: torch.dtype) -> Packed:
 
 @kernel
 def _fill(fields: Any, columns: ndarray, knee: float, widest: float, x: ndarray) -> None:
-    model, width, count = mixture.Model(*fields), len(columns), columns.shape[1] - WEIGHTS
+    model, width, count = mixture.Tables(*fields), len(columns), columns.shape[1] - WEIGHTS
     row, z, observed = mixture.working_memory(model), np.empty(width), np.empty(width, np.bool_)
     found = np.zeros((count, width))  # the mixture's estimates, and then their variance
     for cells in x:
@@ -153,7 +148,7 @@ def _encode(value: float, own: ndarray, knee: float) -> float:
 
 @inlined
 def _answer(found: ndarray, j: int, own: ndarray, founded: bool, widest: float) -> float:
-    """The blend of column j's estimates, in the user's unit."""
+    """The blend of column j's estimates, in the user's unit. `own` is its row of `_pack`."""
     mean = squares = 0.0
     for e in range(len(found)):
         estimate = found[e, j] if e < len(found) - 1 else own[PLAIN_MEAN]

@@ -31,13 +31,13 @@ from .local import (
     span,
     weigh,
 )
+from .logarithms import exp
 from .ridge import (
     WIDTH,
     Lanes,
     System,
     divide,
     dot,
-    exp,
     gram_trace,
     new_system,
     product,

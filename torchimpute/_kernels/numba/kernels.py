@@ -10,7 +10,7 @@ from ..._core.linalg.gaussian import Normal
 from ..._estimators.mixture.fitting import alone
 from ..._estimators.neighbors.local_ridge import LocalRidge
 from ..._estimators.neighbors.neighborhood import Query
-from . import fill, gaussian, gradient, local, mixture, residuals, search
+from . import fill, gaussian, gradient, local, mixture, search
 
 KERNELS: dict[str, Any] = {
     "search": search.Search,
@@ -19,7 +19,6 @@ KERNELS: dict[str, Any] = {
     "expect": mixture.expect,
     "fill": fill.fill,
     "slopes": local.slopes,
-    "residuals": residuals.residuals,
     **dict.fromkeys(("local_ridge", "rlls", "knn"), local.predict),
 }
 
@@ -41,5 +40,4 @@ def load() -> Backend:
     rows = Query(z, observed, z, found, 1, 2**20, reference, backend)
     estimator = LocalRidge(z[0, :1], True)
     gradient.pull_back(estimator, rows, local.run(estimator, rows)[0])
-    residuals.residuals(estimator, rows, z)
     return backend

@@ -137,7 +137,7 @@ def _reinterpreted(change: Callable[[ir.IRBuilder, ir.Value, Any], ir.Value]) ->
 mantissa = _reinterpreted(lambda b, x, n: b.or_(b.and_(x, n(2**52 - 1)), n(1023 << 52)))
 biased_exponent = _reinterpreted(lambda b, x, n: b.or_(b.lshr(x, n(52)), n(1075 << 52)))
 biased_power = _reinterpreted(lambda b, x, n: b.shl(x, n(52)))
-sqrt, log, floor, _abs = (_unary(_llvm(name)) for name in ("sqrt", "log", "floor", "fabs"))
+sqrt, floor, _abs = (_unary(_llvm(name)) for name in ("sqrt", "floor", "fabs"))
 copysign, add_bytes = _binary(_llvm("copysign")), _binary(_llvm("uadd.sat"))  # stops at 255
 smaller = _binary(lambda builder, a, b: _pick(builder, a, b, a, b))
 larger = _binary(lambda builder, a, b: _pick(builder, b, a, a, b))

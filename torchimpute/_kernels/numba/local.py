@@ -19,7 +19,8 @@ from ..._estimators.neighbors.neighborhood import Query, unpack
 from ..._estimators.neighbors.published import NeighborMean, Tikhonov
 from .lanes import if_less, larger, like, numbers, prefetch, smaller, sqrt
 from .launch import array, builder, kernel, launch, optional, step
-from .ridge import WIDTH, Lanes, System, dot, exp, new_system, product, solve, zeros
+from .logarithms import exp
+from .ridge import WIDTH, Lanes, System, dot, new_system, product, solve, zeros
 
 AUTO, RLLS, KNN, MEAN = range(4)
 

@@ -29,7 +29,7 @@ LANES = 8
 BLOCK = 32  # components whose diagonal distances are summed at once
 
 
-class Model(NamedTuple):
+class Tables(NamedTuple):
     """`Components`, with the features padded to whole lanes and the components to whole blocks."""
 
     centre: ndarray
@@ -69,7 +69,7 @@ _models: "WeakKeyDictionary[Components, tuple[Any, ...]]" = WeakKeyDictionary()
 
 
 def packed(components: Components) -> tuple[Any, ...]:
-    """A `Model`'s fields. Numba takes a plain tuple many times faster than a named one."""
+    """The fields of `Tables`. Numba takes a plain tuple many times faster than a named one."""
     if (model := _models.get(components)) is None:
         count, width = components.means.shape
 
@@ -140,7 +140,7 @@ def expect(
 
 @kernel
 def _estimate(fields: Any, z: ndarray, observed: ndarray, found: ndarray) -> None:
-    model = Model(*fields)
+    model = Tables(*fields)
     row = working_memory(model)
     detailed = found.shape[1] % 2 == 0
     for i in range(len(z)):
@@ -151,7 +151,7 @@ def _estimate(fields: Any, z: ndarray, observed: ndarray, found: ndarray) -> Non
 def _expect(
     fields: Any, z: ndarray, observed: ndarray, least: float, counts: ndarray, sums: ndarray
 ) -> None:
-    model = Model(*fields)
+    model = Tables(*fields)
     row, width = working_memory(model), z.shape[1]
     filled, covariance = np.zeros(sums.shape[2]), np.empty((width, width, LANES))
     for i in range(len(z)):
@@ -162,7 +162,7 @@ def _expect(
 
 
 @builder
-def working_memory(model: Model) -> Row:
+def working_memory(model: Tables) -> Row:
     width, padded = len(model.centre), model.means.shape[1]
     slots = model.constants.size + LANES
     return Row(
@@ -175,7 +175,7 @@ def working_memory(model: Model) -> Row:
 
 
 @inlined
-def condition(model: Model, row: Row, z: ndarray, observed: ndarray) -> int:
+def condition(model: Tables, row: Row, z: ndarray, observed: ndarray) -> int:
     """`Components.given`. It returns the number of gaps."""
     n, width = 0, len(model.centre)
     for j in range(width):
@@ -214,7 +214,7 @@ def condition(model: Model, row: Row, z: ndarray, observed: ndarray) -> int:
 
 
 @inlined
-def _choose(model: Model, row: Row, n: int) -> int:
+def _choose(model: Tables, row: Row, n: int) -> int:
     """The candidates and how far each has faded. It returns how many there are."""
     count = len(model.means)
     if count <= LANES:
@@ -269,7 +269,7 @@ def _choose(model: Model, row: Row, n: int) -> int:
 
 
 @inlined
-def _gather(model: Model, row: Row, n: int, count: int) -> None:
+def _gather(model: Tables, row: Row, n: int, count: int) -> None:
     """Each candidate's rᵀP r, (P r)_g and P_gg, into its lane. A spare lane repeats the first."""
     precisions, width = vectors(model.precisions, LANES), len(model.centre)
     means, own = vectors(model.means, LANES), vectors(model.pulls, LANES)
@@ -306,7 +306,7 @@ def _gather(model: Model, row: Row, n: int, count: int) -> None:
 
 
 @inlined
-def summarize(model: Model, row: Row, n: int, detailed: bool, found: ndarray) -> None:
+def summarize(model: Tables, row: Row, n: int, detailed: bool, found: ndarray) -> None:
     """Write the estimates at the gaps, and after them the variance if it is `detailed`."""
     facts, fills = lanes(row.facts, LANES), lanes(row.fills, LANES)
     local, root = len(model.means) > 1, lanes(row.root, LANES)
@@ -329,7 +329,7 @@ def summarize(model: Model, row: Row, n: int, detailed: bool, found: ndarray) ->
 
 @inlined
 def _accumulate(
-    model: Model, row: Row, n: int, filled: ndarray, covariance: ndarray, counts: ndarray,
+    model: Tables, row: Row, n: int, filled: ndarray, covariance: ndarray, counts: ndarray,
     sums: ndarray,
 ) -> None:  # fmt: skip
     """Add the row to the sums of each candidate that has a share of it."""

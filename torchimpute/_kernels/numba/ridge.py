@@ -9,8 +9,9 @@ import numpy as np
 from numpy import ndarray
 
 from ..._core.linalg.ridge import LEAST_ALPHA, LEAST_RESIDUAL, ROUNDING, TILT, TINY
-from .lanes import copysign, if_less, lanes, larger, like, log, smaller, sqrt
+from .lanes import copysign, if_less, lanes, larger, like, smaller, sqrt
 from .launch import builder, inlined, step
+from .logarithms import exp, log
 
 WIDTH = 8  # lanes
 
@@ -53,17 +54,6 @@ def new_system(n: int, targets: int, penalties: int) -> System:
         zeros(n, penalties),
         zeros(5, penalties),
     )
-
-
-@inlined
-def exp(x: Lanes) -> Lanes:
-    """eˣ for |x| ≤ 250, to twelve digits: Taylor's series for x / 1024, squared ten times."""
-    x, power = x * (1 / 1024), like(x, 1.0)
-    for order in range(12, 0, -1):
-        power = 1.0 + x * (1 / order) * power
-    for _ in range(10):
-        power *= power
-    return power
 
 
 @step
@@ -149,7 +139,7 @@ def weigh_path(
         scores[a] = log((rss[a] + TINY) / (free * free))
         best = smaller(best, scores[a])
     for a in range(penalties):
-        weights[a] = exp(larger(0.5 * effective * (best - scores[a]), -250.0))
+        weights[a] = exp(0.5 * effective * (best - scores[a]))
         total += weights[a]
     return total
 
@@ -210,12 +200,8 @@ def tridiagonalize(system: System, n: int) -> None:
 @step
 def factor(system: System, n: int, penalties: int) -> None:
     """T + λI = L D Lᵀ for each λ, and λ · tr (T + λI)⁻¹, which is n less the degrees of freedom."""
-    inverses, ratios, unused, diagonal = (
-        system.inverses,
-        system.ratios,
-        system.scores[0],
-        system.scores[1],
-    )
+    inverses, ratios = system.inverses, system.ratios
+    unused, diagonal = system.scores[0], system.scores[1]
     for a in range(penalties):
         inverses[0, a] = 1.0 / (system.gram[0, 0] + system.alphas[a])
     for i in range(n - 1):

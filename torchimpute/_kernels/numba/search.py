@@ -1,6 +1,6 @@
 """`neighbors.Search`, fused: no distance is stored unless it may be among the K least.
 
-Each step is dearer than the last and sees fewer donors. A row skips the leaves of a k-d tree whose
+Each step costs more than the last and sees fewer donors. A row skips the leaves of a k-d tree whose
 boxes are too far, sifts the others by their 4-bit codes, and screens the rest in float32. What
 passes goes into a pool, which is thinned when it fills. Every step allows for its own rounding, and
 the survivors are ranked in float64, so the result is exact.
