@@ -5,12 +5,12 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._core.backend import Backend
 from .._core.batch import Batch
-from .._core.columnwise import any_in_row
 from .._core.constants import CACHED_CELLS, WIDEST_COVARIANCE
 from .._core.estimator import Chunk
 from .._core.runner import Runner
@@ -60,15 +60,17 @@ def fill(batch: Batch, runner: Runner, found: Tensor | None = None) -> Tensor:
 
 def _in_rows(stage: Stage, x: Tensor, out: Tensor) -> Tensor:
     """A kernel's fills within the rules."""
-    rules = stage.rules
-    gaps = (
-        x.isnan() if rules.skips or not rules.relations else x[:, rules.relations.columns].isnan()
-    )
-    size = CACHED_CELLS * 32 // (rules.relations.cells if rules.relations else 16 * x.shape[1])
-    for rows in any_in_row(gaps).nonzero()[:, 0].split(max(1, size)):
-        with torch.inference_mode():
-            found = rules.in_rows(x[rows], out[rows], stage.encoding, False)
-        out[rows] = found
+    rules, given, filled = stage.rules, x.numpy(force=True), out.numpy()
+    size = 1 + 32 * CACHED_CELLS // (rules.relations.cells if rules.relations else 16 * x.shape[1])
+    for start in range(0, len(x), size):
+        block = given[start : start + size], filled[start : start + size]
+        wanted = rules.relations.may_move(*block) if rules.relations else False
+        if rules.skips:
+            wanted |= np.isnan(block[0][:, rules.skips.signs.numpy()]).any(1)
+        if len(rows := start + np.flatnonzero(wanted)):
+            with torch.inference_mode():
+                own = torch.from_numpy(given[rows]), torch.from_numpy(filled[rows])
+                filled[rows] = rules.in_rows(*own, stage.encoding, False).numpy()
     return out
 
 

@@ -77,23 +77,28 @@ class Identities(Part):
         residuals, noise = self.residuals(x)
         return residuals / (1 + (residuals / (2 * noise + 1e-12)).square().square())
 
-    def step(self, x: Tensor, give: Tensor, binding: Tensor, aims: Tensor) -> Tensor:
-        """x nearer to the `aims`. Only the ratios within a row's `give` matter."""
+    def step(self, x: Tensor, give: Tensor, binding: Tensor, aims: Tensor) -> tuple[Tensor, Tensor]:
+        """x nearer to the `aims`. Only the ratios within a row's `give` matter.
+
+        It also gives the aims for a next step, which allow for what it has put down to rounding.
+        """
         (residuals, noise), slopes = self.residuals(x), self._slopes(x)
         squares = slopes.square()
         share = (squares * give[:, None]).sum(2) / ((squares * (give > 0)[:, None]).sum(2) + TINY)
-        pulls = self._solve(
-            slopes, give, noise.square() * share, aims - residuals, binding
-        ).solution
-        move = (slopes * pulls.T[..., None]).sum(1) * give * self.deviations
+        noise = noise.square() * share
+        pulls = self._solve(slopes, give, noise, aims - residuals, binding).solution.T
+        move, aims = (
+            (slopes * pulls[..., None]).sum(1) * give * self.deviations,
+            aims - noise * pulls,
+        )
         if not self.has_logs:
-            return x + move
+            return x + move, aims
         # A term of products alone moves by a factor, which is exact and keeps it positive.
         in_sums, in_logs = (own.any(0) for own in (self.weights != 0).tensor_split([self.n_sums]))
         base = self._positive(x)
         scaled = base * (move / base).clamp(-50, 50).exp()
         moved = scaled.where(~in_sums, (x + move).maximum(x / 16)).where(in_logs, x + move)
-        return moved.where(move != 0, x)
+        return moved.where(move != 0, x), aims
 
     def settled(self, x: Tensor, free: Tensor, binding: Tensor) -> tuple[Tensor, Tensor]:
         """True at the gaps that the readings determine, and the deviation that rounding leaves."""

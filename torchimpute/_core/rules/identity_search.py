@@ -93,6 +93,12 @@ class _Search:
                     found.append(identity)
                     covered.update(identity.columns)
                     usable[terms[0]] = False
+                    if self.on_logs:  # a close product shows that a count in it was not rounded
+                        own, finest = (
+                            identity.columns,
+                            10 * np.abs(identity.rounding / identity.weights),
+                        )
+                        self.steps[own] = np.minimum(self.steps[own], finest)
                 else:
                     self.patience -= 1
             if not covered:

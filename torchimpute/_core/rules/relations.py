@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._runtime.devices import is_at_hand
 from ..constants import FEWEST_CELLS
 from ..encodings.encoding import Encoding
 from ..parts import Form, Part
@@ -19,6 +20,7 @@ from .support import Support
 
 MOST_ROWS, MOST_COLUMNS = 2048, 512  # that are searched. What is found is checked on all the rows
 HELD = 1e-7  # how readily a cell at a bound gives way, beside one that is not
+LEFT_OVER = 1.25  # on the rounding's deviation, since a fill keeps some of its residual
 PILE = 0.02  # of a column's cells: so many on one of its ends mark a natural limit
 
 
@@ -94,6 +96,14 @@ class Relations(Part):
         most = max(self.orders.under.shape[1], self.orders.over.shape[1]) if self.orders else 0
         return (16 + 6 * count + 2 * most) * len(self.columns)
 
+    def may_move(self, x: np.ndarray, filled: np.ndarray) -> np.ndarray:
+        """True for the rows that `apply` may change. In NumPy, which takes less time to begin."""
+        columns = self.columns.numpy()
+        if self.identities or self.orders is None:
+            return np.isnan(x[:, columns]).any(1)
+        own = filled[:, columns]
+        return (own[:, self.orders.under.numpy()] > own[..., None]).any((1, 2))
+
     def apply(self, x: Tensor, filled: Tensor, encoding: Encoding) -> Tensor:
         """`filled` with x's gaps moved as little as makes all this hold. Its shapes are fixed."""
         values, free, known = self._read(x, filled, encoding)
@@ -116,7 +126,10 @@ class Relations(Part):
         values, free, known = self._read(x, filled, encoding)
         binding = identities.binding(values, free, known) & ~self._broken(values, x.dtype, SLACK)
         settled, own = identities.settled(values, free, binding)
-        own = own + self._precision(values, x.dtype).amax(1, keepdim=True) * identities.deviations
+        own = (
+            LEFT_OVER * own
+            + self._precision(values, x.dtype).amax(1, keepdim=True) * identities.deviations
+        )
         return self._put(std, own, settled & self.numbers)
 
     def in_answers(self, x: Tensor, filled: Tensor, encoding: Encoding, support: Support) -> Tensor:
@@ -162,12 +175,15 @@ class Relations(Part):
         values, gaps, known = self._read(x, filled, encoding)
         free, bounds = gaps.clone(), encoding.bounds[:, self.columns]
         values = self._moved(values, free, known, bounds)
+        factors = (identities.weights[identities.n_sums :] != 0).any(0) & self.whole
         while len(rows := (free & (coarseness > 0)).any(1).nonzero()[:, 0]):
             own, left, fixed = values[rows], free[rows], known[rows]
             turn = torch.zeros_like(left).scatter_(1, (coarseness * left).argmax(1, True), True)
             # Where the others settle a number, it may well take a value that is new to its column.
             settled, std = identities.settled(own, left, identities.binding(own, left, fixed))
             answers, exact = nearest(own), own.round().where(self.whole, own)
+            # A factor that was rounded to 0 could not be made up for.
+            answers = answers.where(~(factors & (answers <= 0) & (own > 1e-3)), 1.0)
             far = (answers - own).abs() > SLACK * std + 1e-6 * identities.deviations
             own = self._in_order(
                 exact.where(settled & far & self.numbers, answers), own, turn, fixed
@@ -200,24 +216,43 @@ class Relations(Part):
             assert self.orders is not None
             moved = self.orders.sort(values, free, known)
             return moved.maximum(self.limits[0]).minimum(self.limits[1]).where(free, values)
-        given, gaps, held = values, free, torch.zeros_like(free)
+        given, gaps = values, free
         if identities.has_logs:
             zeros = identities.zeros(values, free, known)
             values, free, known = values.masked_fill(zeros, 0.0), free & ~zeros, known | zeros
         binding, aims = identities.binding(values, free, known), identities.aims(values)
-        for step in range(identities.steps):
-            inside = values.maximum(bounds[0]).minimum(bounds[1])
-            driven = held & ((inside - values).abs() > 1e-4 * identities.deviations)
-            inside = inside.where(free & ~driven, values)
-            inside = self.orders.sort(inside, free, known) if self.orders else inside
-            held = held | (inside != values) if step else held
-            give = free.double().masked_fill(held, HELD)
-            values = identities.step(inside, give, binding, aims)
+        values = self._stepped(values, free, known, binding, aims, None, bounds, identities.steps)
         values = self.orders.sort(values, free, known) if self.orders else values
         nearest = values + (values.round() - values).detach()
         values = nearest.where(self.whole & ((nearest - values).abs() < 1e-6), values)
         values = values.maximum(self.limits[0]).minimum(self.limits[1])
         return values.where(gaps & ~values.isnan(), given)
+
+    def _stepped(
+        self, values: Tensor, free: Tensor, known: Tensor, binding: Tensor, aims: Tensor,
+        held: Tensor | None, bounds: Tensor, steps: int,
+    ) -> Tensor:  # fmt: skip
+        """After so many steps. A cell is `held` once one has taken it past a bound or a partner."""
+        assert self.identities is not None
+        unit, inside = self.identities.deviations, values.maximum(bounds[0]).minimum(bounds[1])
+        # A held cell that is well outside had to go there, since no other could give way.
+        forced = ~free if held is None else ~free | (held & ((inside - values).abs() > 1e-4 * unit))
+        inside = values.where(forced, inside)
+        inside = self.orders.sort(inside, free, known) if self.orders else inside
+        held = torch.zeros_like(free) if held is None else held | (inside != values)
+        moved, aims = self.identities.step(
+            inside, free.double().masked_fill(held, HELD), binding, aims
+        )
+        state = moved, free, known, binding, aims, held
+        if steps == 1:
+            return moved
+        if not (torch.is_inference_mode_enabled() and is_at_hand(moved)):
+            return self._stepped(*state, bounds, steps - 1)
+        # Where a look at the values costs nothing, only the rows that still move go on.
+        rows = ((moved - values).abs() > 1e-8 * unit).any(1).nonzero()[:, 0]
+        if len(rows):
+            moved[rows] = self._stepped(*(own[rows] for own in state), bounds, steps - 1)  # type: ignore[call-arg, arg-type]
+        return moved
 
     def _broken(self, values: Tensor, dtype: torch.dtype, slack: float) -> Tensor:
         assert self.identities is not None
