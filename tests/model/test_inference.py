@@ -10,6 +10,7 @@ import torch
 from scipy.special import expit
 
 from torchimpute import Imputer
+from torchimpute._core.batch import Batch
 from torchimpute._core.chained.equations import Equations
 from torchimpute._core.chained.regression import Regression
 from torchimpute._core.encodings.encoding import fit_encoding
@@ -66,7 +67,7 @@ def test_an_equation_of_two_values_is_a_logistic_regression():
     table = torch.tensor(x)
     encoding = fit_encoding(table, (), True)
     equations = Equations.with_heaps(table, encoding)
-    predictors = equations.predictors(table[None], encoding)
+    predictors = equations.predictors(table[None], encoding, Batch(table))
     regression = Regression.of(0, table[:, 0], predictors, equations, encoding)
     regression.grow(curves=False)
     equation, expected = regression.finished(), sm.Logit(x[:, 0], np.c_[x[:, 1:], np.ones(2000)])
@@ -119,3 +120,38 @@ def test_a_column_that_neighbours_predict_better_has_no_equation():
     x = np.c_[a, b, np.sin(12 * a) * np.sin(12 * b) + 0.1 * rng.normal(size=2000), c]
     x[:, 2:][rng.random((2000, 2)) < 0.2] = np.nan
     assert Imputer().fit(x)._fitted.equations.columns == [3]
+
+
+def pupils(schools, size, rng):
+    """Scores that share a school's effect, as a number and in whole points."""
+    school = np.repeat(np.arange(schools), size)
+    effects, own = rng.normal(size=(schools, 2))[school].T, rng.normal(size=(3, len(school)))
+    ability = 0.3 * effects[0] + own[0]
+    reading = 0.55 * effects[1] + 0.5 * ability + 0.7 * own[1]
+    points = np.round(3 * (0.7 * reading + 0.3 * effects[0] + 0.5 * own[2]))
+    return pd.DataFrame(
+        {"school": school, "ability": ability, "reading": reading, "points": points}
+    )
+
+
+def intraclass(table):
+    """By the analysis of variance, for schools of one size."""
+    schools = table.groupby("school")
+    within = schools.var().mean()
+    between = schools.mean().var() - within * schools.ngroups / len(table)
+    return between / (between + within)
+
+
+@pytest.mark.parametrize(
+    ("schools", "size", "keep_rows", "allowed"),
+    [(100, 20, "auto", 0.02), (300, 6, "auto", 0.025), (100, 20, False, 0.035)],
+)
+def test_pupils_stay_as_alike_as_their_schools_make_them(schools, size, keep_rows, allowed):
+    errors = []
+    for rng in map(np.random.default_rng, range(3)):
+        whole = pupils(schools, size, rng)
+        x = whole.mask(rng.random(whole.shape) < [0, 0.4, 0.4, 0.4])
+        for own in sample(Imputer(group="school", keep_rows=keep_rows).fit(x), x, 3):
+            errors.append([intraclass(own), own.corr().points[1:]])
+            errors[-1] -= np.array([intraclass(whole), whole.corr().points[1:]])
+    assert abs(np.mean(errors, 0)).max() < allowed

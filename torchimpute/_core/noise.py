@@ -34,6 +34,10 @@ class Noise:
     # (rows, draws, features) standard normal: where each draw lies in its gap's distribution.
     scores: Tensor
     numbers: Tensor | None = None  # (rows, draws, features) the draws of z, if they are not normal
+    # With `group`, for the chained equations:
+    unit_levels: Tensor | None = None  # (rows, features) from the unit's other rows
+    unit_shares: Tensor | None = None  # (rows, features) of a gap's variance, which they have too
+    unit_scores: Tensor | None = None  # (rows, draws, features) the same in all of them
 
     def probabilities(self, z: Tensor, encoding: Encoding) -> Tensor:
         """Of each category, for fills z; (rows, draws or 1, features)."""

@@ -4,6 +4,7 @@ Levels and deviations are each Gaussian across the features. So a unit with few 
 is shrunk, and one with none borrows from its levels in the other columns.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Self
 
@@ -17,7 +18,7 @@ from .._core.constants import LEAST_VARIANCE
 from .._core.estimator import NO_VALUE, SAME_UNIT, Chunk, Estimator, Prediction
 from .._core.holdout.holdout import MOST_ROWS
 from .._core.holdout.ranks import Ranks
-from .._core.linalg.gaussian import EM, Moments, Normal, Sites
+from .._core.linalg.gaussian import EM, Conditional, Normal, Sites
 from .._core.noise import Noise, normal_scores
 from .._core.parts import Form
 from .._core.seeded import mix
@@ -73,14 +74,10 @@ class UnitLevels(Estimator):
 
     def predict(self, chunk: Chunk) -> Prediction:
         z, observed, keys = chunk.z[:, self.features], chunk.observed[:, self.features], chunk.keys
-        line, place = Timeline.of(keys, 1.0), look_up(self.units, keys)
-        start, stop = (end[line.point] for end in _within_reach(line, self.span, self.causal))
-        totals, counts = (_running(cells, line) for cells in (z * observed, observed.int()))
+        place = look_up(self.units, keys)
         estimates, variance = torch.zeros_like(z), z.new_zeros(z.shape)
         has_value = self.counts[place] > 0
-        size = max(1, chunk.memory // (8 * (16 * z.shape[1] + 8 * LARGEST_GROUP**2)))
-        for rows in (~observed).any(1).nonzero()[:, 0].split(size):
-            total, count = (t[stop[rows]] - t[start[rows]] for t in (totals, counts))
+        for rows, total, count in self._sums(chunk, (~observed).any(1)):
             before = self.counts[place[rows]]
             means = (total + self.totals[place[rows]]) / (count + before).clamp_min(1)
             # The call may be the fitted table itself, whose rows must not count twice.
@@ -89,9 +86,11 @@ class UnitLevels(Estimator):
                 has_value[rows] = precision > 0
             for g, between, within in zip(self.groups, self.between, self.within, strict=True):
                 cells = rows[:, None], g
-                level, unsure = _given(between, means[:, g] - self.centre[g], precision[:, g])
+                level, unsure = _given(
+                    between, means[:, g] - self.centre[g], precision[:, g]
+                ).moments
                 level = level + self.centre[g]
-                own, scatter = _given(within, z[cells] - level, OBSERVED * observed[cells])
+                own, scatter = _given(within, z[cells] - level, OBSERVED * observed[cells]).moments
                 low, high = self.bounds[:, g]
                 estimates[cells] = (level + own).clamp(
                     low.minimum(means[:, g]), high.maximum(means[:, g])
@@ -104,12 +103,50 @@ class UnitLevels(Estimator):
         return Prediction(estimates, variance, remoteness=remoteness)
 
     def noise(self, chunk: Chunk, answer: Answer) -> Noise | None:
-        """Normal, since the residuals of a row's neighbours know nothing of its unit."""
-        timeless = chunk.keys.stamp is None
-        return Noise(normal_scores(chunk.batch, chunk.z.shape[1])) if timeless else None
+        """An error of the level, which a unit's rows share, plus each row's own deviation."""
+        if chunk.keys.stamp is not None:
+            return None
+        z, observed, batch = (
+            chunk.z[:, self.features],
+            chunk.observed[:, self.features],
+            chunk.batch,
+        )
+        place, width = look_up(self.units, chunk.keys), chunk.z.shape[1]
+        fitted = torch.zeros_like(observed[:, 0]) if batch.own is None else batch.own >= 0
+        scores, levels, shares = normal_scores(batch, width), 0 * chunk.z, 0 * chunk.z
+        common = normal_scores(batch._replace(row_seeds=chunk.keys.unit), width, 1)
+        for rows, total, count in self._sums(chunk, torch.ones_like(fitted)):
+            # The unit's other rows: those of the call, unless more were fitted.
+            stored = count < self.counts[place[rows]]
+            inside = observed[rows] & (~stored | fitted[rows, None])
+            total = self.totals[place[rows]].where(stored, total) - z[rows] * inside
+            count = self.counts[place[rows]].maximum(count) - inside.double()
+            means, precision = total / count.clamp_min(1) - self.centre, count / self.scatter
+            for g, between, within in zip(self.groups, self.between, self.within, strict=True):
+                cells = rows[:, None], self.features[g]
+                level = _given(between, means[:, g], precision[:, g])
+                own = _given(within, 0 * level.filled, OBSERVED * observed[rows][:, g]).root
+                # An error in the level of an observed cell moves its deviation, and so the gaps'.
+                shared = level.root @ within @ own.mT @ own
+                variance = shared.square().sum(1) + own.square().sum(1)
+                steps = shared.mT @ common.mT[cells] + own.mT @ scores.mT[cells]
+                scores.mT[cells] = steps * variance.rsqrt()[..., None]
+                levels[cells], shares[cells] = level.filled, shared.square().sum(1) / variance
+        return Noise(scores, None, levels, shares, common)
 
     def cells(self, n_gaps: int, n_draws: int, backend: Backend) -> int:
-        return (8 + 3 * n_draws) * n_gaps
+        return (8 + 10 * n_draws) * n_gaps
+
+    def _sums(self, chunk: Chunk, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """The `wanted` rows in blocks, with the totals and counts of their units in the chunk."""
+        z, observed = chunk.z[:, self.features], chunk.observed[:, self.features]
+        line = Timeline.of(chunk.keys, 1.0)
+        start, stop = (end[line.point] for end in _within_reach(line, self.span, self.causal))
+        totals, counts = (_running(cells, line) for cells in (z * observed, observed.int()))
+        size = max(1, chunk.memory // (8 * (16 * z.shape[1] + 8 * LARGEST_GROUP**2)))
+        for rows in wanted.nonzero()[:, 0].split(size):
+            total, count = (t[stop[rows]] - t[start[rows]] for t in (totals, counts))
+            yield rows, total, count
 
     @classmethod
     def _learn(cls, training: Training, observed: Tensor, span: float) -> Self:
@@ -160,10 +197,10 @@ def _within_reach(line: Timeline, reach: float, causal: bool) -> tuple[Tensor, T
     return torch.searchsorted(span, span - 1), stop
 
 
-def _given(prior: Tensor, readings: Tensor, precision: Tensor) -> Moments:
+def _given(prior: Tensor, readings: Tensor, precision: Tensor) -> Conditional:
     """A centred Gaussian with precision `prior`, given readings of it that are this precise."""
     sites, none = _sites(readings, precision), torch.zeros_like(readings, dtype=torch.bool)
-    return Normal(0 * prior[0], prior).given(readings, none, len(prior), sites).moments
+    return Normal(0 * prior[0], prior).given(readings, none, len(prior), sites)
 
 
 def _fit(readings: Tensor, precision: Tensor, variance: Tensor) -> Tensor:

@@ -17,7 +17,6 @@ from .._core.columnwise import extremes, totals_by
 from .._core.constants import TINY
 from .._core.encodings.encoding import Encoding
 from .._core.holdout.duplicates import occurrences
-from .._core.holdout.holdout import Holdout
 from .._core.holdout.ranks import Ranks
 from .._core.runner import Runner
 from .._core.seeded import mix
@@ -40,49 +39,66 @@ PRIOR_CELLS = 60  # what the other columns' evidence on that is worth
 class Lesson:
     """What `fit` leaves for the equations to be learnt from. It is never saved."""
 
-    x: Tensor
-    holdout: Holdout  # its rows are numbered as in the user's table
+    table: Batch  # a sample of the rows
+    shown: Batch  # the holdout's rows, with their numbers
+    truth: Tensor
     validation: Validation
 
     @staticmethod
     def of(fit: Fit) -> "Lesson | None":
-        """None where time, units, limits or the paper shape the draws, or no row may be held."""
+        """None where time, limits or the paper shape the draws, or no row may be held."""
         _, training, validation = fit
-        options = training.options
-        alone = training.batch.keys is None and training.limits is None
+        options, keys = training.options, training.batch.keys
+        plain = training.limits is None and (keys is None or keys.stamp is None)
         allowed = options.method == "auto" and options.keep_rows is not False
-        if not (alone and allowed and training.is_narrow and validation):
+        if not (plain and allowed and training.is_narrow and validation):
             return None
-        count = min(MOST_ROWS, MOST_CELLS // len(training.encoding.source))
-        x = training.x[training.first_rows(count)].to(torch.float64, copy=True)
-        holdout = training.sample._replace(rows=training.numbers[training.sample.rows])
-        return Lesson(x, holdout, validation) if x.isnan().any() else None
+        rows = training.first_rows(min(MOST_ROWS, MOST_CELLS // len(training.encoding.source)))
+        table = Batch(training.x[rows].to(torch.float64, copy=True), keys and keys.take(rows))
+        table = table._replace(own=training.numbers[rows] if keys else None)
+        holdout = training.holdout if keys else training.sample
+        if keys:  # the model knows named units by their hidden cells too
+            keys = keys._replace(named=torch.zeros_like(keys.named)).take(holdout.rows)
+        shown = Batch(validation.shown, keys, own=training.numbers[holdout.rows])
+        return Lesson(table, shown, holdout.truth, validation) if table.x.isnan().any() else None
 
     def learn(self, runner: Runner) -> Equations | None:
         """None if no column gains by an equation."""
-        stage, encoding, keys = runner.stage, runner.stage.encoding, Ranks.of(self.x).keys()
-        x = self.x[mix(keys, occurrences(keys)).argsort()].to(runner.device)  # in no given order
-        equations, gaps = Equations.with_heaps(x, encoding), x.isnan()
-        own = self.holdout.rows.to(x.device) if stage.reference else None
-        filled = fill(Batch(self.holdout.shown.to(x), own=own), runner)
+        stage, encoding, table = (
+            runner.stage,
+            runner.stage.encoding,
+            _shuffled(self.table).to(runner.device),
+        )
+        equations, gaps = Equations.with_heaps(table.x, encoding), table.x.isnan()
+        shown = self.shown._replace(x=self.shown.x.double()).to(runner.device)
+        batch = _seeded(shown, runner, 1, 0)
         filled, truth = (
-            equations.predictors(t, encoding) for t in (filled, self.holdout.truth.to(x))
+            equations.predictors(rows, encoding, batch)
+            for rows in (fill(shown, runner), self.truth.to(shown.x))
         )
         errors = self._errors(stage, (filled - truth)[1 : 1 + len(encoding.source)].T)
-        if not (columns := _worth_trying(x, encoding, errors)):
+        if not (columns := _worth_trying(table.x, encoding, errors)):
             return None
 
-        copies = min(max(COMPLETED_ROWS // len(x), 1), MOST_COPIES) if gaps.any(0).sum() > 1 else 1
-        drawn = sample(Batch(x), [runner], copies, torch.tensor(0))
-        completed, regressions, leads = equations.predictors(drawn, encoding), [], []
+        alone = int(gaps.any(0).sum()) == 1  # then the rows that are learnt from are complete
+        copies = min(max(COMPLETED_ROWS // len(gaps), 1), 1 if alone else MOST_COPIES)
+        drawn, batch = (
+            sample(table, [runner], copies, torch.tensor(0)),
+            _seeded(table, runner, copies, 0),
+        )
+        completed, regressions, leads = (
+            equations.predictors(drawn, encoding, batch),
+            [],
+            [],
+        )
         for j in columns:
-            regression = Regression.of(j, x[:, j], completed, equations, encoding)
+            regression = Regression.of(j, table.x[:, j], completed, equations, encoding)
             regression.grow(curves=False)
             regression.grow(curves=True)
             if regression.error > EXACT:
                 regressions.append(regression)
                 leads.append(_lead(regression, filled, truth, errors[:, j], encoding))
-        if not leads or not (close := _close(*x.new_tensor(leads).T)).any():
+        if not leads or not (close := _close(*table.x.new_tensor(leads).T)).any():
             return None
         regressions = list(compress(regressions, close))
 
@@ -90,14 +106,13 @@ class Lesson:
             return equations.replace(equations=tuple(each.finished() for each in regressions))
 
         # The first completions were shrunk, and so were the terms that read them.
-        for step in range(2 if gaps.any(0).sum() > 1 else 0):
-            draw_seeds = mix(torch.arange(copies, device=x.device), step)
-            seeds = mix(draw_seeds[:, None], torch.arange(len(x), device=x.device))
-            drawn = finished().redraw(drawn, gaps, encoding, seeds, draw_seeds)
-            completed = equations.predictors(drawn, encoding)
+        for step in () if alone else (1, 2):
+            batch = _seeded(table, runner, copies, step)
+            drawn = finished().redraw(drawn, batch, encoding)
+            completed = equations.predictors(drawn, encoding, batch)
             for each in regressions:
                 each.predictors = completed[..., ~gaps[:, each.equation.column]]
-                if step == 0:
+                if step == 1:
                     each.grow(curves=True)
                 else:
                     each.maximize()
@@ -117,6 +132,18 @@ class Lesson:
         return totals_by(
             stage.encoding.source, errors.square().T, len(stage.encoding.first)
         ).T.sqrt()
+
+
+def _shuffled(table: Batch) -> Batch:
+    """In an order that follows from the rows' content, so that their own order does not matter."""
+    keys = Ranks.of(table.x).keys() + (table.keys.unit if table.keys else 0)
+    return table.take(mix(keys, occurrences(keys)).argsort())
+
+
+def _seeded(batch: Batch, runner: Runner, n: int, seed: int) -> Batch:
+    """Prepared for n draws."""
+    rows, draws = (torch.arange(size, device=runner.device) for size in (len(batch.x), n))
+    return runner.prepare(batch._replace(row_seeds=mix(rows, -1), draw_seeds=mix(draws, seed)))
 
 
 def _worth_trying(x: Tensor, encoding: Encoding, errors: Tensor) -> list[int]:

@@ -100,7 +100,7 @@ class Fitted:
         """Those of `draw`. Only the first draw or save pays for learning them."""
         if self._lesson is None:
             return self.model.equations
-        return self._lesson.learn(self.runners(Batch(self._lesson.x.to(self._device)))[0])
+        return self._lesson.learn(self.runners(self._lesson.table.to(self._device))[0])
 
     def for_writing(self, rows: Frame, place: str) -> Frame:
         """The frame, with what its fills keep to in "frames" or in "files"."""

@@ -55,10 +55,8 @@ class Model(Part):
 
     def named_sizes(self) -> dict[str, int]:
         heaps = len(self.equations.heaped) if self.equations else 0
-        return {
-            "columns": len(self.encoding.first),
-            "predictors": 1 + len(self.encoding.source) + heaps,
-        }
+        predictors = 1 + heaps + len(self.encoding.source) * (2 if self.clock else 1)
+        return {"columns": len(self.encoding.first), "predictors": predictors}
 
     def is_consistent(self) -> bool:
         columns = self.equations.columns if self.equations else ()

@@ -97,8 +97,7 @@ def _draw(
         values[..., scores.column] = scores.table[places, 0].to(values.dtype)
     values = values.transpose(0, 1).where(x.isnan(), x)
     if equations:
-        seeds = streams.seeds(chunk.batch, streams.EQUATIONS).T
-        values = equations.redraw(values, x.isnan(), encoding, seeds, chunk.batch.draw_seeds)
+        values = equations.redraw(values, chunk.batch, encoding)
     seeds = streams.seeds(chunk.batch, streams.REPAIRS)
     return (rules.apply(chunk.batch, encoding, values, seeds.T, answer.z),)
 
@@ -209,14 +208,22 @@ def _real_features(stage: Stage, equations: Equations | None) -> Tensor | None:
     encoding, support = stage.encoding, stage.rules_for_draws.support
     if support is None:
         return None
-    real = support.heaped | ~encoding.numbers
+    # Without a row's own donors, noise and rounding do better among many values that have no heap.
+    has_heap = (
+        support.quantiles == support.quantiles.roll(support.quantiles.shape[1] // 6, 1)
+    ).any(1)
+    real = support.heaped & (support.few | has_heap | _has_donors(stage)) | ~encoding.numbers
     real[equations.columns if equations else []] = False  # they will be drawn anew
     real = real[encoding.source] & encoding.level.isnan() & (encoding.scale > 0)
     return real if real.any() else None
 
 
+def _has_donors(stage: Stage) -> bool:
+    return stage.reference is not None and not stage.contextual
+
+
 def _cells(stage: Stage, n_draws: int, n_gaps: int) -> int:
-    donors = RANDOM_DONORS if stage.contextual or not stage.reference else BESIDE_NEIGHBORS
+    donors = BESIDE_NEIGHBORS if _has_donors(stage) else RANDOM_DONORS
     return DRAW_CELLS * len(stage.encoding.source) * n_draws + 28 * donors * n_gaps
 
 

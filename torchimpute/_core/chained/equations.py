@@ -15,12 +15,13 @@ from typing import Annotated, Self
 
 import torch
 from torch import Tensor
-from torch.special import ndtri
+from torch.special import ndtr, ndtri
 
+from .. import noise
+from ..batch import Batch
 from ..columnwise import positions
 from ..encodings.encoding import Encoding
 from ..matching import cumulate, pick
-from ..noise import EQUATIONS
 from ..parts import Form, Part
 from ..rules.support import FEW
 from ..seeded import mix, to_uniform, uniforms
@@ -64,7 +65,7 @@ class Equation(Part):
         count = len(self.coefficients)
         root = self.coefficients.new_ones(count, count).tril()
         root = root.masked_scatter(root > 0, self.root.double())
-        return (ndtri(uniforms(mix(seeds, EQUATIONS, self.column), count)) @ root).T
+        return (ndtri(uniforms(mix(seeds, noise.EQUATIONS, self.column), count)) @ root).T
 
     def probabilities(self, predictors: Tensor, errors: Tensor) -> Tensor:
         """Of the bins, with these errors in the coefficients; (..., bins).
@@ -109,33 +110,37 @@ class Equations(Part):
     def columns(self) -> list[int]:
         return [each.column for each in self.equations]
 
-    def predictors(self, x: Tensor, encoding: Encoding) -> Tensor:
-        """1, the features, and whether each heaped column is at its heap; (predictors, ...)."""
+    def predictors(self, x: Tensor, encoding: Encoding, batch: Batch) -> Tensor:
+        """1, the features, whether each heaped column is at its heap, and the unit's levels.
+
+        They are (predictors, ...), for x of (..., columns), which completes a prepared batch.
+        """
         shape, x = x.shape[:-1], x.flatten(0, -2)
         z = encoding.encode(x)[0]
         excess = (z.abs() - LINEAR_RANGE).clamp_min(0)
         value, share = self.heaps
         at_heap = (x[:, self.heaped].float() == value.float()).double()
         parts = z[:, :1] * 0 + 1, z - z.sign() * (excess - excess.log1p()), 2 * (at_heap - share)
-        return torch.cat([part.T for part in parts]).unflatten(1, shape)
+        levels = batch.prepared.get("noise.unit_levels")
+        more = [] if levels is None else [levels.expand(*shape, -1).flatten(0, -2)]
+        return torch.cat([part.T for part in (*parts, *more)]).unflatten(1, shape)
 
-    def redraw(
-        self, drawn: Tensor, gaps: Tensor, encoding: Encoding, seeds: Tensor, draw_seeds: Tensor
-    ) -> Tensor:
-        """Draws, (draws, rows, columns), with new values at the `gaps` that have an equation.
-
-        `seeds` is (draws, rows).
-        """
-        state, drawn = self.predictors(drawn, encoding), drawn.clone()
+    def redraw(self, drawn: Tensor, batch: Batch, encoding: Encoding) -> Tensor:
+        """The batch's draws, (draws, rows, columns), with new values where there is an equation."""
+        assert batch.draw_seeds is not None
+        gaps, seeds = batch.x.isnan(), noise.seeds(batch, noise.EQUATIONS).T
+        state, drawn = self.predictors(drawn, encoding, batch), drawn.clone()
         several, largest = gaps.sum(1) > 1, torch.finfo(drawn.dtype).max
-        errors = [each.errors(draw_seeds)[..., None] for each in self.equations]
+        errors = [each.errors(batch.draw_seeds)[..., None] for each in self.equations]
         for sweep in reversed(range(self.sweeps)):
             for each, own in zip(self.equations, errors, strict=True):
                 # A row with one gap has nothing to settle, and needs only the last sweep.
                 (rows,) = (gaps[:, each.column] & (several | (sweep == 0))).nonzero().unbind(1)
                 keys = mix(seeds[:, rows], sweep, each.column)
                 cdf = cumulate(each.probabilities(state[:, :, rows], own))
-                bins = pick(cdf, to_uniform(keys)[..., None])[..., 0]
+                feature = encoding.first[each.column]
+                uniform = to_uniform(keys) if sweep else _uniform(keys, batch, rows, feature)
+                bins = pick(cdf, uniform[..., None])[..., 0]
                 for place, means in zip(each.own.tolist(), each.statistics.T, strict=False):
                     state[place][:, rows] = means[bins]
                 if sweep == 0:
@@ -144,3 +149,13 @@ class Equations(Part):
                     values = values.clamp(*encoding.bounds[:, each.column]).clamp(-largest, largest)
                     drawn[:, rows, each.column] = values.to(drawn.dtype)
         return drawn
+
+
+def _uniform(keys: Tensor, batch: Batch, rows: Tensor, feature: Tensor) -> Tensor:
+    """For the last sweep; (draws, rows). A unit's rows share the error of its level."""
+    if "noise.unit_scores" not in batch.prepared:
+        return to_uniform(keys)
+    share, common = (
+        batch.prepared[f"noise.unit_{name}"][rows, ..., feature] for name in ("shares", "scores")
+    )
+    return ndtr(share.sqrt() * common.T + (1 - share).sqrt() * ndtri(to_uniform(keys)))

@@ -59,6 +59,7 @@ class Regression:
     extrapolates: bool  # whether the column's gaps depend on a predictor
     related: Tensor  # (predictors,) True for those that plainly have to do with the column
     paired: Tensor  # the predictors whose products are tried
+    curvature: float = 0.0  # the χ² by which the curved terms have passed their tests
 
     @staticmethod
     def of(
@@ -92,7 +93,7 @@ class Regression:
 
     def grow(self, curves: bool) -> None:
         """Add the terms that pass their tests: linear ones, and perhaps squares and products."""
-        kinds, pairs, needed = self._candidates(curves)
+        kinds, pairs, needed, curved = self._candidates(curves)
         old, count = self.equation, len(self.equation.coefficients)
         _, gradient, information = self._derivatives(_with_terms(old, kinds, pairs))
         explained = information[count:, :count] @ inverse(information[:count, :count])
@@ -106,6 +107,7 @@ class Regression:
             if not excess > 0:
                 break
             chosen.append(int(best))
+            self.curvature += float(excess * curved[best])
             share = information[best] / left[best]
             gradient = gradient - share * gradient[best]
             information = information - share.outer(information[best])
@@ -195,8 +197,8 @@ class Regression:
         likelihood -= float(pull @ equation.coefficients) / 2
         return likelihood, gradient - pull, information + ridge.diag()
 
-    def _candidates(self, curves: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """The likeliest terms' statistics and predictors, and the score that each must reach."""
+    def _candidates(self, curves: bool) -> tuple[Tensor, ...]:
+        """The likeliest terms: statistic, predictors, the score to reach, and whether it curves."""
         equation, u = self.equation, self.predictors.flatten(1)
         _, weights, _, _, p, means, residuals = self._evaluate(equation)
         variances = (equation.statistics.T.square() @ p.T - means.square()) * weights
@@ -212,18 +214,23 @@ class Regression:
             more = self.paired[torch.triu_indices(*[len(self.paired)] * 2, device=u.device)]
             pairs, found = torch.cat([pairs, more], 1), torch.cat([found, scores(u[more].prod(0))])
         kinds = torch.arange(len(means), device=u.device)
-        order = 1 + (kinds >= len(equation.own)) + (pairs[1, :, None] > 0).long()
+        squared, (a, b) = kinds >= len(equation.own), pairs[..., None]
+        curved, allowed = squared | (b > 0), ~squared | (b == 0) | (a == b)
         is_related = (self.related[pairs] | (pairs == 0)).all(0)[:, None]
 
         needed = torch.full_like(found, torch.inf)
-        for degree, share in ((1, CHANCE_IN_LINES), (2, CHANCE_IN_CURVES))[: 1 + curves]:
-            for family in order == degree, (order == degree) & is_related:
-                needed[family] = _threshold(int(family.sum()), share * self.count)
+        families = [(~curved, CHANCE_IN_LINES * self.count)]
+        if curves:  # one that is found brings weaker ones with it
+            families += [(curved & allowed, CHANCE_IN_CURVES * self.count + self.curvature / 2)]
+        for whole, chance in families:
+            for family in whole, whole & is_related:
+                needed[family] = _threshold(int(family.sum()), chance)
         taken, term = (pairs[:, :, None] == equation.pairs[:, None]).all(0).nonzero().unbind(1)
         needed[taken, equation.kinds[term]] = torch.inf
         most = min(MOST_CANDIDATES, int(needed.isfinite().sum()))
         best = ((found + 1e-6) / needed).flatten().topk(most).indices.sort().values
-        return best % len(kinds), pairs[:, best // len(kinds)], needed.flatten()[best]
+        pair, kind = best // len(kinds), best % len(kinds)
+        return kind, pairs[:, pair], needed[pair, kind], curved[pair, kind]
 
 
 def _association(a: Tensor, b: Tensor) -> Tensor:
