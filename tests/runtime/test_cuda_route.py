@@ -51,7 +51,7 @@ def fill(stage, chunk):
 
 
 def explain(stage, chunk):
-    return _explain(stage, True, chunk)
+    return _explain(stage, chunk, leaves=True)
 
 
 @pytest.fixture(params=["torch", "triton"])
