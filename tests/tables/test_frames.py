@@ -370,7 +370,8 @@ def test_doubtful_columns_are_left_alone_unless_they_are_named(make):
         assert words in reasons[name], name
         assert filled[name].null_count() == values.count(None)
     assert not any(filled[name].null_count() for name in QUANTITIES)
-    named = nw.from_native(impute(frame, method="knn", categorical=list(DOUBTFUL)))
+    # The tick boxes are blank exactly where `member` is 0, so they look like skipped questions.
+    named = nw.from_native(impute(frame, method="knn", categorical=list(DOUBTFUL), skips="fill"))
     assert not any(named[name].null_count() for name in DOUBTFUL)
 
 
