@@ -24,6 +24,7 @@ FRONTS = "array", "tensor", "pandas", "polars", "arrow", "sklearn", "shell"
 REFUSALS = {  # by their first words, each with the options that it must have been given
     "censored cannot go with standardize=False": {"censored", "standardize"},
     "with keep_rows=False, what the model holds must rest on 10 rows": {"keep_rows"},
+    "the rows are in no order of time": {"time", "max_reference"},
 }
 MARKER = -99.0
 WITH_TICK_BOXES = 305, 621, 1616
@@ -183,7 +184,10 @@ def test_a_combination_works_or_is_refused_by_name(seed, tmp_path, monkeypatch, 
     usual = "fill" if front in ("array", "tensor", "sklearn") else "leave"
     if "follow_up" in frame and options.get("skips", usual) == "leave":
         may_stay = may_stay | (frame.columns == "follow_up")
-    if options.get("causal") and front == "shell":  # before its column's first reading
+    in_one_call = front == "shell" or (
+        front != "sklearn" and np.random.default_rng(seed).random() < 0.2
+    )
+    if options.get("causal") and in_one_call:  # before its column's first reading
         when = frame["when"].to_numpy()[:, None]
         may_stay = may_stay | (when < np.where(observed, when, np.inf).min(0))
     for values in map(as_array, completions):

@@ -65,11 +65,11 @@ class Identities(Part):
     def residuals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """What each identity is off by, and the deviation that rounding explains."""
         n, noise = self.n_sums, self.rounding.sum(1).expand(len(x), -1)
-        sums = x @ self.weights[:n].T
+        sums = _weighed(x, self.weights[:n])
         if self.has_logs:
             x = self._positive(x)
-            sums = torch.cat([sums, x.log() @ self.weights[n:].T], 1)
-            noise = torch.cat([noise[:, :n], x.reciprocal() @ self.rounding[n:].T], 1)
+            sums = torch.cat([sums, _weighed(x.log(), self.weights[n:])], 1)
+            noise = torch.cat([noise[:, :n], _weighed(x.reciprocal(), self.rounding[n:])], 1)
         return sums - self.constants, noise
 
     def aims(self, x: Tensor) -> Tensor:
@@ -136,3 +136,8 @@ class Identities(Part):
 
     def _any(self, cells: Tensor) -> Tensor:
         return cells.double() @ (self.weights != 0).double().T > 0
+
+
+def _weighed(x: Tensor, weights: Tensor) -> Tensor:
+    """x @ weights.T, whose rounding would depend on the number of rows."""
+    return (x[:, None] * weights).sum(2)

@@ -74,6 +74,7 @@ def find_orders(x: np.ndarray, sample: np.ndarray, copies: float, errors: np.nda
     known = ~np.isnan(rooms)
     spread, count = centred(rooms.T)[1], np.count_nonzero(known, 1)
     hopeful = np.count_nonzero(rooms < 0, 1) <= TYPOS * count + 1
+    hopeful &= (rooms > 0).any(1)  # a copy is an identity
     closest = np.where(rooms >= 0, rooms, np.inf).min(1)
     hopeful &= closest < NEAR * np.minimum(spread, errors[pairs].sum(1))
     found, columns = list[np.ndarray](), set[int]()

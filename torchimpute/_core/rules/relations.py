@@ -246,10 +246,10 @@ class Relations(Part):
         state = moved, free, known, binding, aims, held
         if steps == 1:
             return moved
+        moving = ((moved - values).abs() > 1e-8 * unit).any(1, keepdim=True)
         if not (torch.is_inference_mode_enabled() and is_at_hand(moved)):
-            return self._stepped(*state, bounds, steps - 1)
-        # Where a look at the values costs nothing, only the rows that still move go on.
-        rows = ((moved - values).abs() > 1e-8 * unit).any(1).nonzero()[:, 0]
+            return self._stepped(*state, bounds, steps - 1).where(moving, moved)
+        rows = moving.nonzero()[:, 0]  # where a look at the values costs nothing, only these go on
         if len(rows):
             moved[rows] = self._stepped(*(own[rows] for own in state), bounds, steps - 1)  # type: ignore[call-arg, arg-type]
         return moved
