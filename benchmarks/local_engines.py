@@ -107,7 +107,9 @@ def ray():
         "RAY_AUTH_TOKEN": secrets.token_hex(32),  # or Ray leaves one in the home folder
         "RAY_raylet_start_wait_time_s": str(PATIENCE),
         "RAY_worker_register_timeout_seconds": str(PATIENCE),
+        "RAY_idle_worker_killing_time_threshold_ms": "600000",  # a new one must import torch
         "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+        "RAY_DATA_PARQUET_FOOTER_NUM_ACTORS": "1",  # and not eight new processes for every read
     }
     with mock.patch.dict(os.environ, switches), tempfile.TemporaryDirectory() as folder:
         import ray
