@@ -12,13 +12,13 @@ Each engine has an adapter here, which is imported when it is used and has these
 
 import dataclasses
 import math
-from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from .._core.batch import Clock
+from .._extras import require
 from .._model.fitted import Fitted
 from .._options import Options
 from .._tables import frames, reading
@@ -85,4 +85,4 @@ def _adapter(data: Any, options: Options, clock: Clock | None = None) -> ModuleT
             f"{which} by the order of the rows, which Spark does not keep; name in time the "
             "columns that order each unit's rows fully"
         )
-    return import_module(f".{name}", __name__)
+    return require(f"{__name__}.{name}", name)
