@@ -76,6 +76,14 @@ def test_every_batch_has_the_promised_types(imputer, kind):
         assert cells(found) == pytest.approx(cells(expected[rows]))
 
 
+def test_a_fill_does_not_learn_what_only_draws_need():
+    imputer = Imputer().fit(BATCHES["polars"].vstack(REFERENCE))
+    imputer(polars().lazy()).collect()
+    assert "equations" not in vars(fitted_of(imputer))
+    imputer.sample(polars(), 1)
+    assert "equations" in vars(fitted_of(imputer))
+
+
 def test_a_type_that_holds_every_fill_stays(imputer):
     lazy = polars(n=pl.UInt8, grade=pl.Int16).lazy()
     assert imputer(lazy).collect_schema().dtypes()[:5] == lazy.collect_schema().dtypes()

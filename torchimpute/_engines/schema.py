@@ -19,8 +19,7 @@ from .._tables.series import is_categorical, levels_of, like, narwhals
 
 def with_room(rows: Frame, fitted: Fitted, warn: bool) -> Frame:
     """The rows in the types of the result."""
-    series = list(rows.series)
-    changed = []
+    series, changed = list(rows.series), []
     for j, (one, column) in enumerate(zip(rows.series, rows.columns, strict=True)):
         dtype = one.dtype
         if column.categories:
@@ -29,10 +28,8 @@ def with_room(rows: Frame, fitted: Fitted, warn: bool) -> Frame:
             continue
         elif dtype.is_integer() or dtype.is_decimal():
             series[j] = _for_numbers(one, _ranges(fitted.model)[j])
-        elif (
-            not _holds_objects(one) or fitted.read.settings[j].side
-        ):  # text such as "<0.3", or nulls
-            series[j] = like(one, rows.x[:, j].numpy().copy())
+        elif not _holds_objects(one) or fitted.read.settings[j].side:
+            series[j] = like(one, rows.x[:, j].numpy().copy())  # text such as "<0.3", or nulls
         changed += [series[j]] * (series[j] is not one)
     if warn:
         frames.warn_of_wider_types(rows.series, changed)
@@ -109,6 +106,6 @@ def _for_categories(series: Any, column: Column) -> Any:
     kind = like(series, list(column.categories)).dtype
     if dtype == nw.Unknown or (dtype == nw.String) != (kind == nw.String):  # it holds no value
         return nw.new_series(series.name, [None] * len(series), kind, backend=series.implementation)
-    return (
-        _for_numbers(series, np.array(column.categories, float)) if dtype.is_numeric() else series
-    )
+    if not dtype.is_numeric():
+        return series
+    return _for_numbers(series, np.array(column.categories, float))

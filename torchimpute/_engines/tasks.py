@@ -50,6 +50,8 @@ class Fill(Task):
 
     def __init__(self, fitted: Fitted) -> None:
         file = io.BytesIO()
+        # Without the equations of draws, which saving would first have to learn.
+        fitted = Fitted(fitted.model.replace(equations=None), fitted.columns, fitted.options)
         torch.save({key: tensor.cpu() for key, tensor in saving.pack(fitted).items()}, file)
         self.saved, self.device = file.getvalue(), str(fitted.model.device)
         self.options = dataclasses.replace(fitted.options, progress=False)
