@@ -10,6 +10,7 @@ indicators. That covers normal, logistic and multinomial regression, with intera
 covers a predictor whose square drives an outcome, and which has two modes given that outcome.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Self
 
@@ -20,6 +21,7 @@ from torch.special import ndtr, ndtri
 from .. import noise
 from ..batch import Batch
 from ..columnwise import positions
+from ..constants import TINY
 from ..encodings.encoding import Encoding
 from ..matching import cumulate, pick
 from ..parts import Form, Part
@@ -28,7 +30,7 @@ from ..seeded import mix, to_uniform, uniforms
 
 HEAP = 0.1  # of a column's values
 MOST_SHIFT = 4.0  # of a logit, by the coefficients' error
-LINEAR_RANGE = 4.0  # in deviations; past it a predictor grows by its log, lest a product explode
+LINEAR_RANGE = 4.0  # of a normal column; heavier tails get less
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +94,8 @@ class Equations(Part):
 
     heaped: Annotated[Tensor, Form("heaps", below="columns")]
     heaps: Annotated[Tensor, Form(2, "heaps")]  # each one's value, and its share of the column
+    # In deviations. Past it a predictor grows by its log, lest a few far rows set the terms.
+    linear_range: Annotated[Tensor, Form("features")]
     equations: tuple[Equation, ...] = ()
     sweeps: int = 3
 
@@ -104,7 +108,10 @@ class Equations(Part):
             if len(values) > FEW and (share := counts.max() / counts.sum()) >= HEAP:
                 found.append([j, values[counts.argmax()], share])
         table = x.new_tensor(found).view(-1, 3).T
-        return cls(table[0].long(), table[1:].contiguous())
+        z, known = encoding.encode(x)
+        counts = known.sum(0).clamp_min(1)
+        shape = (z.abs().sum(0) / counts).square() / (z.square().sum(0) / counts + TINY)
+        return cls(table[0].long(), table[1:].contiguous(), LINEAR_RANGE * shape * math.pi / 2)
 
     @property
     def columns(self) -> list[int]:
@@ -117,7 +124,7 @@ class Equations(Part):
         """
         shape, x = x.shape[:-1], x.flatten(0, -2)
         z = encoding.encode(x)[0]
-        excess = (z.abs() - LINEAR_RANGE).clamp_min(0)
+        excess = (z.abs() - self.linear_range).clamp_min(0)
         value, share = self.heaps
         at_heap = (x[:, self.heaped].float() == value.float()).double()
         parts = z[:, :1] * 0 + 1, z - z.sign() * (excess - excess.log1p()), 2 * (at_heap - share)

@@ -17,6 +17,7 @@ from ..linalg.cholesky import inverse, inverse_root
 from .equations import Equation, Equations
 
 MOST_BINS, FEWEST_BINS, VALUES_EACH = 20, 8, 8
+FEWEST_AT_END = 5
 KNOTS = 12  # values that are kept of each bin
 BY_RANK = 0.6  # bins are spaced this much by rank and the rest by value, to resolve the tails
 TERMS_EACH, MOST_TERMS, FOR_CURVES = 12, 80, 16  # for each statistic, in all, and besides
@@ -253,13 +254,16 @@ def _bins(values: Tensor, z: Tensor, is_category: bool) -> Tensor:
     """Of each of some ordered values. One that is common has a bin to itself."""
     _, place, counts = values.unique_consecutive(return_inverse=True, return_counts=True)
     most = min(max(len(values) // VALUES_EACH, FEWEST_BINS), MOST_BINS)
-    if is_category or len(counts) <= most:
+    if is_category:
         return place
     ends = counts.cumsum(0)
     ranks, z = (ends - counts / 2).double() / len(values), z[ends - 1]
     spaced = ((z - z[0]) / (z[-1] - z[0] + TINY)).lerp(ranks, BY_RANK)
     common = counts * most >= len(values)
     breaks = ((spaced * most).floor().diff() > 0) | common[1:] | common[:-1]
+    # An outlier alone in its bin is fitted perfectly, which leaves open how often it is drawn.
+    inside = (ends[:-1] >= FEWEST_AT_END) & (ends[:-1] <= len(values) - FEWEST_AT_END)
+    breaks = (breaks | (len(counts) <= most)) & inside
     return pad(breaks.cumsum(0), (1, 0))[place]
 
 
