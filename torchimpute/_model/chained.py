@@ -83,7 +83,7 @@ class Lesson:
         alone = int(gaps.any(0).sum()) == 1  # then the rows that are learnt from are complete
         copies = min(max(COMPLETED_ROWS // len(gaps), 1), 1 if alone else MOST_COPIES)
         drawn, batch = (
-            sample(table, [runner], copies, torch.tensor(0)),
+            sample(table, [runner], copies, torch.tensor(0, device="cpu")),
             _seeded(table, runner, copies, 0),
         )
         completed, regressions, leads = (

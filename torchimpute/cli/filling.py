@@ -106,8 +106,8 @@ class BatchFiller:
         self.tally += Tally(len(table), fallbacks, kept=int(kept.sum()), cells=cells)
         if self.progress is not None:
             self.progress.update(len(table))
-        std = rows.blanked(std).numpy()
-        added = [np.where(kept[:, j], np.nan, std[:, j]) for j in self._with_std]
+        std = rows.blanked(std)
+        added = [np.where(kept[:, j], np.nan, std[:, j].numpy()) for j in self._with_std]
         added += [missing[:, j] for j in self._indicated]
         added += [np.full(len(table), self._draw)]
         return BatchFills(changes, dict(zip(self.added, added, strict=False)))
