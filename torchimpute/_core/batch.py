@@ -73,6 +73,9 @@ class Batch(NamedTuple):
             x, keys, own[0], own[1], own[2], self.draw_seeds, rest, None, self.skips, self.steps
         )
 
+    def leaves_skips(self, option: str | None) -> bool:
+        return (option or self.skips) == "leave"
+
     def numbered(self, own: Tensor | None) -> "Batch":
         """With `own` for its first rows. Any others are only evidence for those."""
         if own is not None and self.keys is not None:

@@ -13,7 +13,7 @@ from .._core.linalg.cholesky import inverse
 from .._core.rules.constants import UnitConstants
 from .._core.rules.heaps import Heaps
 from .._core.rules.max_gap import MaxGap
-from .._core.rules.relations import Relations
+from .._core.rules.relation_search import find_relations
 from .._core.rules.rising import Rising
 from .._core.rules.rules import Rules
 from .._core.rules.skips import Skips
@@ -74,7 +74,7 @@ def with_rules(
     if not method.published:
         rising = keys and Rising.fit(x, _straight(stage), keys, options.causal)
         errors = validation and _errors(stage, validation)
-        relations = Relations.find(
+        relations = find_relations(
             x, stage.encoding, rules.bounds, training.holdout.copies, _covariance(stage), errors
         )
         rules = rules.replace(rising=rising, relations=relations, searched=True)

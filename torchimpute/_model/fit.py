@@ -69,7 +69,7 @@ def fit(
         tuple(stages), summary, batch.keys.clock if batch.keys else None, n_rows, outlying
     )
     model = model.replace(leaves_empty_rows=where_empty_rows_stay(given, batch.keys, limits))
-    findings = inspection.inspect(given, codes, fits, (options.skips or batch.skips) == "leave")
+    findings = inspection.inspect(given, codes, fits, batch.leaves_skips(options.skips))
     return model, findings, Lesson.of(fits[-1]) if lasting else None
 
 

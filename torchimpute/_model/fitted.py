@@ -115,7 +115,7 @@ class Fitted:
     def skipped(self, batch: Batch, filled: Tensor | None = None) -> Tensor | None:
         """True at the gaps that are left since they do not apply; None if none can be."""
         skips = self.model.stages[-1].near(batch.x).rules.skips
-        leaves = (self.options.skips or batch.skips) == "leave"
+        leaves = batch.leaves_skips(self.options.skips)
         return skips.at_all(batch.x.detach(), filled) if skips and leaves else None
 
     def complete(self, batch: Batch, seed: Tensor | None = None) -> Tensor:

@@ -83,13 +83,9 @@ def finish(batch: Batch, runner: Runner, filled: Tensor, drawn: bool = False) ->
         filled = rules.across_rows(batch, filled, stage.encoding, drawn)
     if rules.relations and batch.steps is not None:
         filled = rules.relations.on_grid(batch.x, filled, stage.encoding, batch.steps)
-    if rules.skips and leaves_skips(batch, runner):
+    if rules.skips and batch.leaves_skips(runner.options.skips):
         filled = filled.masked_fill(rules.skips.at_all(batch.x, filled.detach()), torch.nan)
     return filled
-
-
-def leaves_skips(batch: Batch, runner: Runner) -> bool:
-    return (runner.options.skips or batch.skips) == "leave"
 
 
 def sparing_torch(batch: Batch, backend: Backend, censored: bool) -> AbstractContextManager[None]:
@@ -111,7 +107,7 @@ def explain(batch: Batch, runners: Sequence[Runner]) -> Explained:
             x.new_full((len(x), stage.reference.k if stage.reference else 1), -1, dtype=torch.long),
             x.new_zeros(len(x), dtype=torch.bool),
         )
-        work = partial(_explain, stage, leaves=leaves_skips(batch, runner))
+        work = partial(_explain, stage, leaves=batch.leaves_skips(runner.options.skips))
         collect(out, runner.over(work, batch._replace(x=x)))
         x, std = finish(batch._replace(x=x), runner, out.values), out.std.add_(std)
     left = x.isnan()

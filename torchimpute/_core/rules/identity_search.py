@@ -17,7 +17,7 @@ SPARE_ROWS, SCREENED_ROWS = 8, 32  # beyond the number of terms: at least, and i
 NEEDED = 10.0  # the factor by which the squared residual must grow without any one term
 NEARLY = 0.05  # deviations: a residual that a small term, which was not tried, may explain
 DIGITS = 5e-6  # of a number: what it loses when it is written with six digits
-RIDGE, FLOOR = 1e-12, 1e-11  # for each row: on the Gram matrix, and under a sum of squares
+RIDGE, FLOOR = 1e-12, 1e-11  # of a Gram matrix's diagonal; the least mean square
 
 
 class Identity(NamedTuple):
@@ -135,7 +135,8 @@ class _Search:
         rounding = np.sqrt(((weights * self.coarseness[order]) ** 2).sum(1) / 12)
         hopeful = (left < np.clip(1.3 * rounding, NEARLY, 0.25)) & (lengths > 1)
         hopeful &= (np.abs(weights[:, 1:]) > 1e-3).any(1)  # or the column is constant in these rows
-        return [order[i, : lengths[i]] for i in np.argsort(left) if hopeful[i]]
+        turns = np.lexsort([targets, np.maximum(left, 1e-4)])  # so that no rounding breaks a tie
+        return [order[i, : lengths[i]] for i in turns if hopeful[i]]
 
     def _refined(self, terms: ndarray, columns: ndarray) -> Identity | None:
         """Drop the terms that are not needed, and add any of the `columns` that is."""
@@ -173,9 +174,7 @@ class _Search:
         n = base.shape[1]
         grams = (known.T @ (base[:, :, None] * base[:, None]).reshape(len(z), -1)).reshape(-1, n, n)
         sides = np.stack([grams[:, :-1, -1], more.T @ base[:, :-1]], 2)
-        fitted = sides.transpose(0, 2, 1) @ np.linalg.solve(
-            grams[:, :-1, :-1] + 1e-9 * np.eye(n - 1), sides
-        )
+        fitted = sides.transpose(0, 2, 1) @ np.linalg.solve(_steadied(grams[:, :-1, :-1]), sides)
         left, own = grams[:, -1, -1] - fitted[:, 0, 0], (more**2).sum(0) - fitted[:, 1, 1]
         shares = (more.T @ base[:, -1] - fitted[:, 0, 1]) ** 2 / (left * own)
         return np.where((known.sum(0) > n + SPARE_ROWS) & (left > 1e-7) & (own > 1e-7), shares, 0.0)
@@ -264,10 +263,10 @@ def _robust_fit(z: ndarray, rows: ndarray, rounds: int) -> tuple[ndarray, ndarra
     weights, of which the first is -1, those rows, and the errors.
     """
     design, target, kept = np.concatenate([z[..., 1:], 1 + 0 * z[..., :1]], 2), z[..., :1], rows
-    ridge, middle = RIDGE * z.shape[1] * np.eye(z.shape[2]), np.count_nonzero(rows, 1) // 2
+    middle = np.count_nonzero(rows, 1) // 2
     for turn in range(rounds):
         used = design * kept[..., None]
-        gains = used @ np.linalg.inv(used.transpose(0, 2, 1) @ used + ridge)
+        gains = used @ np.linalg.inv(_steadied(used.transpose(0, 2, 1) @ used))
         slopes = gains.transpose(0, 2, 1) @ target
         slopes += gains.transpose(0, 2, 1) @ (target - design @ slopes)  # what rounding left
         errors = (target - design @ slopes)[..., 0]
@@ -281,10 +280,15 @@ def _robust_fit(z: ndarray, rows: ndarray, rounds: int) -> tuple[ndarray, ndarra
     return np.concatenate([-1 + 0 * slopes[:, 0], slopes[:, :-1, 0]], 1), kept, errors
 
 
+def _steadied(grams: ndarray) -> ndarray:
+    """With enough on the diagonal to bear a constant column, or a copy."""
+    return grams + RIDGE * (grams + 1) * np.eye(grams.shape[-1])
+
+
 def _needed(z: ndarray) -> list[int]:
     """The first column, and those others without which its regression would be far worse."""
     z = z - z.mean(0)
-    gram, others = z.T @ z + RIDGE * len(z) * np.eye(z.shape[1]), list(range(1, z.shape[1]))
+    gram, others = _steadied(z.T @ z), list(range(1, z.shape[1]))
     while others:
         inverse = np.linalg.inv(gram[others][:, others])
         slopes = inverse @ gram[others, 0]

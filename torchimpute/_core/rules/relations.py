@@ -3,25 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Self
+from typing import Annotated
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..._runtime.devices import is_at_hand
-from ..constants import FEWEST_CELLS
 from ..encodings.encoding import Encoding
 from ..parts import Form, Part
 from .identities import SLACK, Identities
-from .identity_search import Identity, centred, find_identities
-from .orders import Orders, find_orders
+from .orders import Orders
 from .support import Support
 
-MOST_ROWS, MOST_COLUMNS = 2048, 512  # that are searched. What is found is checked on all the rows
 HELD = 1e-7  # how readily a cell at a bound gives way, beside one that is not
 LEFT_OVER = 1.25  # on the rounding's deviation, since a fill keeps some of its residual
-PILE = 0.02  # of a column's cells: so many on one of its ends mark a natural limit
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,58 +32,6 @@ class Relations(Part):
     identities: Identities | None
     orders: Orders | None
     has_categories: bool
-
-    @classmethod
-    @np.errstate(all="ignore")
-    def find(
-        cls, x: Tensor, encoding: Encoding, bounds: Tensor, copies: float = 1.0,
-        covariance: Tensor | None = None, errors: Tensor | None = None,
-    ) -> Self | None:  # fmt: skip
-        """`bounds` are the user's, and the `covariance` is that of the features.
-
-        Each row of x comes in so many `copies`, which are no further evidence. An order is left
-        out if the estimators' `errors`, in each column's deviations, are too small to break it.
-        """
-        first, level = encoding.first.cpu().numpy(), encoding.level.cpu().numpy()
-        scale, numbers = encoding.scale.cpu().numpy()[first], encoding.numbers.cpu().numpy()
-        # A category counts as its code if it has an order or two levels. An angle has no sum.
-        summable = (np.diff(first, append=len(level)) <= 2) & (level[first] != -np.inf)
-        columns = np.flatnonzero(summable & (scale > 0))
-        if not len(x) > FEWEST_CELLS or len(columns) < 2:
-            return None
-        columns = columns[: min(MOST_COLUMNS, len(x) // 2)]
-        cells = x.cpu().to(torch.promote_types(x.dtype, torch.float32)).numpy()
-        cells, numbers = (
-            cells if len(columns) == x.shape[1] else cells[:, columns],
-            numbers[columns],
-        )
-        rows = np.random.default_rng(0).permutation(len(x))[:MOST_ROWS]
-        sample = cells[rows].astype(float)
-        if covariance is not None:
-            rough = covariance.cpu().numpy()[first[columns]][:, first[columns]]
-        else:
-            z = encoding.encode(x[rows])[0][:, first[columns]].cpu().numpy()
-            z = z / (np.abs(z).max(0) + 1e-300)
-            rough = np.nan_to_num(np.corrcoef(z.T)) + 0.01 * np.eye(len(columns))
-        sums, products = find_identities(cells, sample, rough, copies)
-        size = centred(sample)[1]
-        slips = size if errors is None else np.fmin(size * errors.cpu().numpy()[columns], size)
-        pairs = find_orders(cells, np.where(numbers, sample, np.nan), copies, slips)
-        if not (sums or products or len(pairs)):
-            return None
-        terms = np.unique(
-            np.concatenate([pairs.ravel(), *(own.columns for own in sums + products)])
-        )
-        cells, numbers = cells[:, terms].astype(float), numbers[terms]
-        whole = ((cells == cells.round()) | np.isnan(cells)).all(0)
-        own = torch.from_numpy(columns[terms])
-        limits = _limits(cells, encoding.bounds.cpu()[:, own]).clamp(*bounds.cpu()[:, own])
-        return cls(
-            own, torch.from_numpy(numbers), torch.from_numpy(whole), limits,
-            _identities(sums, products, terms, size[terms]) if sums or products else None,
-            Orders.of(np.searchsorted(terms, pairs), len(terms)) if len(pairs) else None,
-            not numbers.all(),
-        ).to(x.device)  # fmt: skip
 
     @property
     def cells(self) -> int:
@@ -126,11 +70,8 @@ class Relations(Part):
         values, free, known = self._read(x, filled, encoding)
         binding = identities.binding(values, free, known) & ~self._broken(values, x.dtype, SLACK)
         settled, own = identities.settled(values, free, binding)
-        own = (
-            LEFT_OVER * own
-            + self._precision(values, x.dtype).amax(1, keepdim=True) * identities.deviations
-        )
-        return self._put(std, own, settled & self.numbers)
+        binary = self._precision(values, x.dtype).amax(1, keepdim=True) * identities.deviations
+        return self._put(std, LEFT_OVER * own + binary, settled & self.numbers)
 
     def in_answers(self, x: Tensor, filled: Tensor, encoding: Encoding, support: Support) -> Tensor:
         """`filled`, which has real answers, with other ones where those break a rule."""
@@ -207,9 +148,9 @@ class Relations(Part):
         broken = self._broken(values, dtype, 1.0) & own.binding(values, free, known)
         cells = (broken.double() @ own.weights.abs() > 0) & free
         cells |= own.zeros(values, free, known) & (values != 0)
-        return (
-            cells | (self.orders.sort(values, free, known) != values) if self.orders else cells
-        ).any(1)
+        if self.orders:
+            cells |= self.orders.sort(values, free, known) != values
+        return cells.any(1)
 
     def _moved(self, values: Tensor, free: Tensor, known: Tensor, bounds: Tensor) -> Tensor:
         if (identities := self.identities) is None:
@@ -276,28 +217,3 @@ class Relations(Part):
         largest = torch.finfo(table.dtype).max
         values = values.clamp(-largest, largest).to(table.dtype)
         return table.index_copy(1, self.columns, values.where(cells, table[:, self.columns]))
-
-
-def _limits(cells: np.ndarray, bounds: Tensor) -> Tensor:
-    """As far again as each column's range, but not across 0 or past an end with a pile on it."""
-    ends = np.stack([np.fmin.reduce(cells), np.fmax.reduce(cells)])
-    limits = ends + np.array([[-1], [1]]) * (ends[1] - ends[0])
-    limits = np.where((ends * [[1], [-1]] >= 0) & (limits * [[1], [-1]] < 0), 0.0, limits)
-    piled = (cells == ends[:, None]).sum(1) > 2 + PILE * len(cells)
-    low, high = torch.from_numpy(np.where(piled, ends, limits))
-    return torch.stack([low.minimum(bounds[0]), high.maximum(bounds[1])])
-
-
-def _identities(
-    sums: list[Identity], products: list[Identity], terms: np.ndarray, deviations: np.ndarray
-) -> Identities:
-    found = sums + products
-    weights, rounding = np.zeros((2, len(found), len(terms)))
-    for i, own in enumerate(found):
-        places = np.searchsorted(terms, own.columns)
-        weights[i, places], rounding[i, places] = own.weights, own.rounding
-    _, _, constants, _, exact, vanishes = zip(*found, strict=True)
-    fields = weights, constants, rounding, exact, vanishes, deviations
-    mixed = (weights[: len(sums)].any(0) & weights[len(sums) :].any(0)).any()
-    tensors = [torch.from_numpy(np.array(own)) for own in fields]
-    return Identities(*tensors, len(sums), 8 if mixed else 4)  # type: ignore[arg-type, call-arg]

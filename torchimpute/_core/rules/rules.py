@@ -16,6 +16,7 @@ from .constants import UnitConstants
 from .heaps import Heaps
 from .links import Links
 from .max_gap import MaxGap
+from .relation_search import find_relations
 from .relations import Relations
 from .rising import Rising
 from .skips import Skips
@@ -79,7 +80,7 @@ class Rules(Part):
         """
         support = Support.fit(values, encoding.numbers, least)
         relations = (
-            self.relations if self.searched else Relations.find(values, encoding, self.bounds)
+            self.relations if self.searched else find_relations(values, encoding, self.bounds)
         )
         if self.constants:  # a unit's own number goes with all its others, however many rows it has
             own = self.constants.columns
