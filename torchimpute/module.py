@@ -45,7 +45,7 @@ class Explanation(NamedTuple):
         neighbors: Row numbers in the fitted table, nearest first; (..., K). -1 where a row is
             complete or has too few donors.
         alpha: The penalty λ behind each filled cell; NaN where there was none.
-        fallback: True for a row that was filled without neighbours; (...).
+        fallback: True for a row with a gap that was filled with nothing to go on; (...).
     """
 
     values: Any

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from torchimpute import Imputer, impute
+from torchimpute.cli import source
 from torchimpute.module import fitted_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -253,6 +254,31 @@ def test_a_causal_meter_reads_no_later_row_and_has_gradients():
     assert torch.autograd.grad(filled.sum(), x)[0].isfinite().all()
 
 
+def test_a_meter_in_a_file_is_filled_as_in_one_call(shell, monkeypatch):
+    monkeypatch.setattr(source, "BATCH_ROWS", 100)
+    x = meters(2).sort_values("at", ignore_index=True)
+    x.to_parquet("in.parquet")
+    shell("fit", "in.parquet", "-o", "model.pt", "--time", "at", "--group", "unit")
+    shell("fill", "in.parquet", "-o", "out.parquet", "--model", "model.pt")
+    np.testing.assert_allclose(
+        pd.read_parquet("out.parquet").left, Imputer.load("model.pt")(x).left
+    )
+
+
+def test_the_compiled_layer_has_a_meters_gradient():
+    x = torch.tensor(meters(1).to_numpy()[:, 2:], requires_grad=True)
+    layer = Imputer(time=True).fit(x.detach())
+    traced = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (layer, traced)))
+
+
+def test_two_repeats_of_an_answer_make_no_unit_constant():
+    rng = np.random.default_rng(0)
+    x = np.c_[np.r_[0, 1, :98], rng.integers(2, size=100), rng.normal(size=100)]
+    x[:2, 1] = x[2:4, 1]
+    assert rules_of(Imputer(group=0).fit(x)).constants is None
+
+
 def schools(count=60, size=8, seed=0):
     rng, school = np.random.default_rng(seed), np.repeat(np.arange(count), size)
     wealth, kind = rng.normal(size=count).round(3), rng.choice(["state", "church", "free"], count)
@@ -284,6 +310,7 @@ def test_a_unit_has_one_value_even_if_none_was_given(options):
 
 
 def test_a_unit_outvotes_a_typing_error_in_any_batch_of_a_file(shell, monkeypatch):
+    monkeypatch.setattr(source, "BATCH_ROWS", 50)
     truth, x = schools()
     school = x.groupby("school").pupils.count().idxmax()
     first, second = x.index[x.school == school][:2]

@@ -28,7 +28,7 @@ def complete(batch: Batch, runners: Sequence[Runner], result: Tensor | None = No
         return finish(batch, runners[-1], x) if result is None else result
     if result is not None and runners[-1].stage.rules.joins_rows:  # which needs the fills
         filled = complete(batch, runners)
-        return result.nan_to_num() + (filled - filled.detach())
+        return result + (filled - filled.detach()).nan_to_num()
     for runner in runners:  # `_Fill` refuses the forward mode
         x = _Fill.apply(
             x, batch._replace(x=x.detach()), runner, result if runner is runners[-1] else None

@@ -3,6 +3,7 @@
 This works on the columns as given, with NaN at gaps, so that the copy is exact to the last bit.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Self
 
@@ -14,6 +15,9 @@ from ..columnwise import totals_by
 from ..constants import SURPRISE, TYPOS
 from ..parts import Form, Part
 from ..timeline import Timeline, changes, look_up, named_units, sort_by
+
+CHANCE = 0.01  # of a false find. It is lenient, since a small table has few units to go by
+UNSHARED = 1e-3  # units that count as having a value which no other has
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +51,12 @@ class UnitConstants(Part):
             value, agreeing = _commonest(x[:, j].double(), unit, len(every))
             odd, seen = counts[:, j] - agreeing, agreeing > 0
             _, kind, sharing = value[seen].unique(return_inverse=True, return_counts=True)
-            surprise = -((agreeing[seen] - 1) * (sharing[kind] / (seen.sum() + 1.0)).log()).sum()
+            chance = (sharing[kind] - 1 + UNSHARED) / (len(kind) - 1 + UNSHARED)  # of each repeat
+            repeats, wrong = agreeing[seen] - 1, odd.sum()
             # A value that changes for good, or often, is no typing error.
-            typos = (
-                odd.sum() <= TYPOS * (agreeing[seen] - 1).sum() and (odd > 1).sum() <= varied[j] / 4
-            )
-            if typos and surprise > 1 + SURPRISE * odd.sum().sqrt():
+            typos = wrong <= TYPOS * repeats.sum() and (odd > 1).sum() <= varied[j] / 4
+            least = math.log(x.shape[1] / CHANCE) + SURPRISE * wrong.sqrt()
+            if typos and (-(repeats * chance.log()).sum() > least):
                 columns.append(j)
                 values.append(value)
         if not columns:

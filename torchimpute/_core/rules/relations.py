@@ -44,9 +44,9 @@ class Relations(Part):
         """True for the rows that `apply` may change. In NumPy, which takes less time to begin."""
         columns = self.columns.numpy()
         if self.identities or self.orders is None:
-            return np.isnan(x[:, columns]).any(1)
+            return np.isnan(x[:, columns]).sum(1) > 0
         own = filled[:, columns]
-        return (own[:, self.orders.under.numpy()] > own[..., None]).any((1, 2))
+        return (own[:, self.orders.under.numpy()] > own[..., None]).sum((1, 2)) > 0
 
     def apply(self, x: Tensor, filled: Tensor, encoding: Encoding) -> Tensor:
         """`filled` with x's gaps moved as little as makes all this hold. Its shapes are fixed."""
