@@ -201,9 +201,9 @@ def learnt_and_filled(x, reference, without, gone, **keywords):
     """Torch fits, which the interpreter is too slow for, and the kernels fill."""
     x, reference = put(x, reference)
     plain, kernels = Imputer(backend="torch", **keywords).fit(reference), Imputer(backend="triton")
-    expected = plain.explain(x)
+    expected, state = plain.explain(x), plain.state_dict()
     without(*gone)
-    kernels.to(DEVICE).load_state_dict(plain.state_dict())
+    kernels.to(DEVICE).load_state_dict(state)
     return oracle.learnt(plain), expected, kernels.explain(x)
 
 

@@ -152,9 +152,9 @@ def test_impute_does_each_thing_once_and_nothing_that_was_not_asked_for(monkeypa
         count(owner, name)
     monkeypatch.setattr(operator, "Operands", None)
     impute(walks(300, 6, 0.1), backend="torch", **options)
-    # Two tables for EM, the sample without neighbours and with them, the first guesses, the
+    # Three tables for EM, the sample without neighbours and with them, the first guesses, the
     # relevance, all the rows again, and the fill. With time, the whole holdout too.
-    assert calls == {"fit": 1, "of": 8 + len(options)}
+    assert calls == {"fit": 1, "of": 9 + len(options)}
 
 
 @pytest.mark.parametrize("constant", ["sharpness", "prior_votes", "margin", "inflation"])

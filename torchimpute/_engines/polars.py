@@ -17,7 +17,7 @@ def numbered(data: pl.LazyFrame) -> pl.LazyFrame:
 
 
 def sample(data: pl.LazyFrame, share: float) -> pl.LazyFrame:
-    return data.filter(pl.col(ROW).hash(0) / 2**64 < share)
+    return data.filter(pl.col(ROW).hash(0).cast(pl.Float64) < share * 2.0**64)
 
 
 def collect(data: pl.LazyFrame) -> pl.DataFrame:

@@ -29,7 +29,8 @@ def estimate(
     tables = (t.contiguous() for t in (own.centre, own.means, own.precisions, own.log_heights))
     launch(
         _condition, rows * each, z, observed, chosen, *tables, cells, odds, rows * each, width,
-        each, own.freedom, own.reach, SIDE=padded(width), GAPS=gaps, num_warps=padded(width) // 16,
+        each, own.freedom, own.reach, SIDE=padded(width), GAPS=gaps,
+        num_warps=8 if width > 32 else padded(width) // 16,  # with fewer, Triton 3.6 spills
     )  # fmt: skip
     found = z.new_empty(rows, 4, width)
     launch(
