@@ -66,7 +66,7 @@ def test_an_equation_of_two_values_is_a_logistic_regression():
     x[:, 0] = x[:, 1] - 0.5 * x[:, 2] + rng.logistic(size=2000) > 0.5
     table = torch.tensor(x)
     encoding = fit_encoding(table, (), True)
-    equations = Equations.with_heaps(table, encoding)
+    equations = Equations.for_table(table, encoding)
     predictors = equations.predictors(table[None], encoding, Batch(table))
     regression = Regression.of(0, table[:, 0], predictors, equations, encoding)
     regression.grow(curves=False)

@@ -27,14 +27,13 @@ class Answer(NamedTuple):
     z: Tensor  # (rows, features)
     variance: Tensor | None  # (rows, features) calibrated; None unless the chunk is `detailed`
     estimates: Estimates
-    weights: Tensor  # (estimates, features), or with strata (rows, estimates, features)
 
     @staticmethod
     def of(prediction: Prediction) -> "Answer":
         """One estimator's first estimate, as it is."""
         z = prediction.estimates[:, 0]
         found = Estimates(z[:, None], [prediction], torch.zeros_like(z, dtype=torch.bool), None)
-        return Answer(z, prediction.variance, found, torch.ones_like(z[:1]))
+        return Answer(z, prediction.variance, found)
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,9 +196,9 @@ class Stage(parts.Part):
             (sole,) = self.estimators
             return Answer.of(sole.predict(chunk) if sole.reach is None else prepared(chunk, sole))
         found = self.estimate(chunk)
-        z, weights = self.blend.mean(found), self.blend.weights_at(found)
+        z = self.blend.mean(found)
         if not chunk.detailed:
-            return self._where_skipped(chunk, Answer(z, None, found, weights))
+            return self._where_skipped(chunk, Answer(z, None, found))
         variance, calibration = self.blend.raw_variance(found, z), self.blend.calibration
         if calibration:
             neighbors = found.by_neighbors
@@ -208,7 +207,7 @@ class Stage(parts.Part):
         if matches := self.matches:
             z, variance = matches.apply(self._matching(matches, chunk, found), z, variance)
         variance = variance.maximum(calibration.least) if calibration else variance
-        answer = self._where_skipped(chunk, Answer(z, variance, found, weights))
+        answer = self._where_skipped(chunk, Answer(z, variance, found))
         return answer if chunk.batch.draw_seeds is not None else self._choose_levels(answer)
 
     def _where_skipped(self, chunk: Chunk, answer: Answer) -> Answer:

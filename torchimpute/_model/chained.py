@@ -69,7 +69,7 @@ class Lesson:
             runner.stage.encoding,
             _shuffled(self.table).to(runner.device),
         )
-        equations, gaps = Equations.with_heaps(table.x, encoding), table.x.isnan()
+        equations, gaps = Equations.for_table(table.x, encoding), table.x.isnan()
         shown = self.shown._replace(x=self.shown.x.double()).to(runner.device)
         batch = _seeded(shown, runner, 1, 0)
         filled, truth = (
@@ -102,13 +102,11 @@ class Lesson:
             return None
         regressions = list(compress(regressions, close))
 
-        def finished() -> Equations:
-            return equations.replace(equations=tuple(each.finished() for each in regressions))
-
         # The first completions were shrunk, and so were the terms that read them.
-        for step in () if alone else (1, 2):
+        for step in () if alone else (1, 2)[:copies]:
             batch = _seeded(table, runner, copies, step)
-            drawn = finished().redraw(drawn, batch, encoding)
+            so_far = equations.replace(equations=tuple(each.equation for each in regressions))
+            drawn = so_far.redraw(drawn, batch, encoding)
             completed = equations.predictors(drawn, encoding, batch)
             for each in regressions:
                 each.predictors = completed[..., ~gaps[:, each.equation.column]]
@@ -116,7 +114,7 @@ class Lesson:
                     each.grow(curves=True)
                 else:
                     each.maximize()
-        return finished()
+        return equations.replace(equations=tuple(each.finished() for each in regressions))
 
     def _errors(self, stage: Stage, final: Tensor) -> Tensor:
         """The fills' at the hidden cells, and NaN at the others; (rows, columns).

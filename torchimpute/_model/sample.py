@@ -1,10 +1,11 @@
 """Plausible completions of a row, for multiple imputation.
 
 An estimator gives the `Noise` about the fills. From it a number gets its value, a category its
-level, and a column of few values a real one. Last, each row is made to keep the rules.
+level, and a column of few values a real one. The columns that have a chained equation are
+then drawn anew from that start. Last, each row is made to keep the rules.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -35,6 +36,7 @@ RANDOM_DONORS, BESIDE_NEIGHBORS = 128, 24  # from the whole column: alone, and w
 AMONG_MANY, AMONG_FEW = 0.1, 3.0
 END_SHARE = 1e-3
 DRAW_CELLS = 30  # numbers that one draw holds for each feature
+EQUATION_CELLS = 400  # and for an equation's terms and bins
 LEAST_SHAPE = 0.16  # of a gamma distribution; with less, nearly all draws lie far below the fill
 
 
@@ -55,17 +57,20 @@ def sample(
     places = torch.arange(start, start + len(batch.x), device=batch.x.device)
     for number, runner in enumerate(runners):
         stage, key = runner.stage, mix(seed, number)
-        own = equations and equations.to(runner.device)
-        work, first = partial(_draw, stage, _real_features(stage, own), own), 0
+        real, first = _real_features(stage, equations), 0
         seeded = batch._replace(row_seeds=mix(key.to(places.device), -1, places))
         every = mix(key.to(runner.device), torch.arange(n, device=runner.device))
         for seeds in every.split(_draws_at_once(runner, len(places))):
-            block, cells = out[first : first + len(seeds)], partial(_cells, stage, len(seeds))
-            with torch.inference_mode():
-                for rows, (drawn,) in runner.over(
-                    work, seeded._replace(draw_seeds=seeds), True, cells
-                ):
-                    block[:, rows] = drawn.where(batch.x[rows].isnan(), block[:, rows])
+            block, seeded = out[first : first + len(seeds)], seeded._replace(draw_seeds=seeds)
+            _write(
+                block,
+                runner,
+                partial(_draw, stage, real),
+                seeded,
+                partial(_cells, stage, len(seeds)),
+            )
+            if equations:
+                _redraw(block, runner, equations.to(runner.device), seeded)
             first += len(seeds)
         if runner is not runners[-1]:
             batch = batch._replace(x=fill(batch, runner))
@@ -74,9 +79,33 @@ def sample(
     return out
 
 
-def _draw(
-    stage: Stage, real: Tensor | None, equations: Equations | None, chunk: Chunk
-) -> tuple[Tensor]:
+@torch.inference_mode()
+def _write(
+    block: Tensor, runner: Runner, work: Callable[[Chunk], tuple[Tensor]], batch: Batch,
+    cells: Callable[[int], int],
+) -> None:  # fmt: skip
+    """What `work` draws for each chunk, into the gaps of the block; (draws, rows, columns)."""
+    for rows, (drawn,) in runner.over(work, batch, True, cells):
+        block[:, rows] = drawn.where(batch.x[rows].isnan(), block[:, rows])
+
+
+def _redraw(block: Tensor, runner: Runner, equations: Equations, batch: Batch) -> None:
+    """A pass of its own, whose chunks are long since no estimator reads their rows."""
+    stage, rules = runner.stage, runner.stage.rules_for_draws
+
+    def work(chunk: Chunk) -> tuple[Tensor]:
+        drawn = chunk.batch.prepared["drawn"].transpose(0, 1)
+        values = equations.redraw(drawn, chunk.batch, stage.encoding)
+        seeds = streams.seeds(chunk.batch, streams.REPAIRS, 1)
+        return (rules.apply(chunk.batch, stage.encoding, values, seeds.T),)
+
+    light = runner._replace(stage=stage.replace(estimators=stage.contextual, matches=None))
+    cells = len(block) * (DRAW_CELLS * len(stage.encoding.source) + EQUATION_CELLS)
+    batch = batch._replace(prepared={**batch.prepared, "drawn": block.transpose(0, 1)})
+    _write(block, light, work, batch, lambda n_gaps: cells)
+
+
+def _draw(stage: Stage, real: Tensor | None, chunk: Chunk) -> tuple[Tensor]:
     """(draws, rows, columns). `real` marks the features whose gaps take real values."""
     encoding, rules, x = stage.encoding, stage.rules_for_draws, chunk.batch.x
     answer = stage.predict(chunk)
@@ -96,8 +125,6 @@ def _draw(
         places = noise.levels(scores, candidates, answer.z * encoding.scale)
         values[..., scores.column] = scores.table[places, 0].to(values.dtype)
     values = values.transpose(0, 1).where(x.isnan(), x)
-    if equations:
-        values = equations.redraw(values, chunk.batch, encoding)
     seeds = streams.seeds(chunk.batch, streams.REPAIRS)
     return (rules.apply(chunk.batch, encoding, values, seeds.T, answer.z),)
 

@@ -65,6 +65,8 @@ class Equation(Part):
     def errors(self, seeds: Tensor) -> Tensor:
         """(coefficients, draws). All the rows of a draw share them, as Rubin's rules need."""
         count = len(self.coefficients)
+        if not len(self.root):  # it is still being learnt
+            return self.coefficients.new_zeros(count, len(seeds))
         root = self.coefficients.new_ones(count, count).tril()
         root = root.masked_scatter(root > 0, self.root.double())
         return (ndtri(uniforms(mix(seeds, noise.EQUATIONS, self.column), count)) @ root).T
@@ -100,7 +102,7 @@ class Equations(Part):
     sweeps: int = 3
 
     @classmethod
-    def with_heaps(cls, x: Tensor, encoding: Encoding) -> Self:
+    def for_table(cls, x: Tensor, encoding: Encoding) -> Self:
         """No equation yet. A heap is a common value in a column that has more than a few."""
         found = []
         for j in positions(encoding.numbers):

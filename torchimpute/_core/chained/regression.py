@@ -21,8 +21,8 @@ FEWEST_AT_END = 5
 KNOTS = 12  # values that are kept of each bin
 BY_RANK = 0.6  # bins are spaced this much by rank and the rest by value, to resolve the tails
 TERMS_EACH, MOST_TERMS, FOR_CURVES = 12, 80, 16  # for each statistic, in all, and besides
-MOST_CANDIDATES = 96
-PAIRED = 12
+MOST_CANDIDATES = 96  # that are tested in one round
+PAIRED = 12  # predictors whose products are tried
 FOR_EACH_EVENT = 4  # rows that count for each one outside the commonest bin
 # Terms that tell nothing add noise to the draws. Those that pass their tests by chance may explain
 # this share of the variance, so a few candidates all pass in a long table, and many must stand out.
@@ -89,7 +89,8 @@ class Regression:
         statistics = one_hot(bins).T.double() @ z / counts[:, None]
         kept, none = values[order][(counts.cumsum(0) - counts)[:, None] + knots], own[:0]
         intercepts = counts.double().log()
-        equation = Equation(column, kept, own, statistics, none, none.view(2, 0), intercepts, none)
+        root = z.new_zeros(0, dtype=torch.float32)
+        equation = Equation(column, kept, own, statistics, none, none.view(2, 0), intercepts, root)
         return Regression(equation, bins, predictors, bool(drives.max() > RELATED), related, paired)
 
     def grow(self, curves: bool) -> None:
@@ -148,9 +149,8 @@ class Regression:
     @property
     def count(self) -> int:
         """The rows that tell something. A rare answer has few, however long the table is."""
-        return min(
-            len(self.bins), FOR_EACH_EVENT * (len(self.bins) - int(self.bins.bincount().max()))
-        )
+        events = len(self.bins) - int(self.bins.bincount().max())
+        return min(len(self.bins), FOR_EACH_EVENT * events)
 
     @property
     def error(self) -> float:

@@ -44,7 +44,7 @@ class TwoBlends(Stage):
         variance = others[0].variance.lerp(first.variance.clamp_max(1e6), weights[:, 0])
         variance = by_stratum(self.gain, strata) * (variance + blend.raw_variance(found, z) + 1e-12)
         found = first.estimates._replace(unfounded=unfounded)
-        return Answer(z, variance.maximum(self.blend.calibration.least), found, first.weights)
+        return Answer(z, variance.maximum(self.blend.calibration.least), found)
 
     @property
     def needs_details(self) -> bool:
