@@ -102,6 +102,8 @@ class Lesson:
             return None
         regressions = list(compress(regressions, close))
 
+        for each in regressions if alone else ():
+            each.grow(curves=True)  # the curves that were found let weaker ones in
         # The first completions were shrunk, and so were the terms that read them.
         for step in () if alone else (1, 2)[:copies]:
             batch = _seeded(table, runner, copies, step)

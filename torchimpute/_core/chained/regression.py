@@ -32,7 +32,7 @@ RELATED = 10.0  # the χ² of a correlation that is no chance
 OUTLIERS = 0.1  # rows that are expected to defy the equation; any that do get little weight
 # On the coefficients' error, where the rows with a gap differ from those that were learnt from.
 # The equation is then less right for them, and their values may lie past the known ones.
-EXTRAPOLATING = 1.35
+EXTRAPOLATING = 1.5
 PROBES, PROBED_ROWS = 16, 512  # errors and rows, to see what the errors do to the bins' shares
 RIDGE = 0.01  # keeps a coefficient finite where a predictor separates the bins
 NEWTON_STEPS, SETTLED = 12, 0.2  # the second is a gain in the log likelihood
