@@ -73,7 +73,8 @@ def test_a_rare_answer_is_drawn_by_its_odds(options, odds, slope):
     imputer = Imputer(**options).fit(x)
     odds, shares = imputer(x)[lost, 0], imputer.sample(x, 200)[:, lost, 0].mean(0)
     truth = 1 / (1 + np.exp(-logits[lost]))  # which an equation follows better than a fill does
-    assert abs(shares - (odds if options else truth)).max() < 0.3
+    errors = abs(shares - (odds if options else truth))
+    assert errors.max() < 0.3 if options else errors.max() < 0.4 and errors.mean() < 0.04
     assert shares.mean() == pytest.approx(odds.mean(), abs=0.3 * min(odds.mean(), 1 - odds.mean()))
 
 

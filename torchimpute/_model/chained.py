@@ -169,8 +169,10 @@ def _lead(
     logits = equation.logits(equation.products(filled[:, hidden]), equation.coefficients)
     rounding = (truth[:, None] - means).square().sum(2).amin(1)
     squares = (logits.softmax(1) @ means - truth).square().sum(1) + rounding
-    error = regression.optimism * squares.sqrt().sum() + TINY
-    return max(float(1 - (errors[hidden].sum() + TINY) / error), -1), len(squares)
+    # Absolute errors favour sharp fills, but for a probability they would reward overconfidence.
+    power = 2 if len(means) == 2 or len(own) > 1 else 1
+    error = regression.optimism * squares.sqrt().norm(power) + TINY
+    return max(float(1 - (errors[hidden].norm(power) + TINY) / error), -1), len(squares)
 
 
 def _close(leads: Tensor, counts: Tensor) -> Tensor:
