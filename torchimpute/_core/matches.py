@@ -75,13 +75,13 @@ class Groups(NamedTuple):
 
     @staticmethod
     def of(count: Tensor, total: Tensor, squares: Tensor) -> "Groups":
-        mean = total / count.clamp_min(1)
+        mean = total / count.clamp_min(ROUNDING)
         return Groups(count, mean, (squares - total * mean).clamp_min(0))
 
     def within(self, owners: Tensor, overall: Tensor) -> Tensor:
         """s² of each lookup in `owners`, drawn toward its target's `overall` variance."""
         freedom = (self.size - 1).clamp(0, MOST_FREEDOM)
-        own = freedom * self.squares / (self.size - 1).clamp_min(1)
+        own = freedom * self.squares / (self.size - 1).clamp_min(ROUNDING)
         own, freedom = (totals_by(owners, each, len(overall)) for each in (own, freedom))
         return (own + overall) / (freedom + 1)
 
@@ -116,9 +116,12 @@ class Matches(Part):
     @classmethod
     def fit(
         cls, levels: Levels, features: Tensor, members: Tensor, rows: tuple[Tensor, Tensor, Tensor],
-        overall: Tensor, fewest: int = 1,
+        overall: Tensor, copies: float, fewest: int = 1,
     ) -> Self:  # fmt: skip
-        """From `rows`, which are x, z and `known`. It keeps the groups of at least `fewest`."""
+        """From `rows`, which are x, z and `known`. It keeps the groups of at least `fewest`.
+
+        Where the table repeats each row, so many `copies` count as one.
+        """
         x, z, known = rows
         keys = _keys(levels, members, x)
         usable = (keys >= 0) & known[:, features]
@@ -129,7 +132,7 @@ class Matches(Part):
         group = torch.repeat_interleave(sizes)
         totals = (totals_by(group, each, len(keys)) for each in (values, values.square()))
         kept = sizes >= fewest
-        groups = Groups.of(*(each[kept] for each in (sizes.double(), *totals)))
+        groups = Groups.of(*(each[kept] / copies for each in (sizes.double(), *totals)))
         within = groups.within(lookup[sizes.cumsum(0) - 1][kept], overall[features])
         counts = features.unique_consecutive(return_counts=True)[1]
         steps = torch.arange(int(counts.max()), device=x.device).minimum(counts[:, None] - 1)

@@ -40,12 +40,13 @@ def with_matches(stage: Stage, validation: Validation | None, training: Training
     columns, features, members = lookups
     # A small group gives its rows away, so only a model that holds them anyway may keep one.
     fewest = 1 if stage.reference else FEWEST_CELLS
+    copies = training.holdout.copies
     count = len(stage.reference.rows) if stage.reference else MOST_LEARNT
     rows = training.first_rows(min(count, MOST_CELLS // len(features)))
 
     def fitted(x: Tensor, z: Tensor, known: Tensor) -> Matches:
         levels, overall = Levels.fit(x, columns, fewest), stage.marginals.variance
-        return Matches.fit(levels, features, members, (x, z, known), overall, fewest)
+        return Matches.fit(levels, features, members, (x, z, known), overall, copies, fewest)
 
     tried = fitted(training.holdout.hide(training.x)[rows], *training.shown_rows(rows))
     if not len(tried.keys):
@@ -70,7 +71,7 @@ def _search(training: Training, error: Tensor) -> tuple[Tensor, Tensor, Tensor] 
         return None
     levels = Levels.fit(x, columns, 1)
     x = x.where(shown[:, encoding.first], torch.nan)
-    alone = _within_each_key(levels, x, z, shown, overall)
+    alone = _within_each_key(levels, (x, z, shown), overall, copies := training.holdout.copies)
     alone = alone.masked_fill(columns[:, None] == encoding.source, torch.inf)
     padded = torch.nn.functional.pad(alone, (0, 0, 0, ALONE), value=torch.inf)
     least, telling = (each[:ALONE] for each in padded.float().sort(dim=0, stable=True))
@@ -89,7 +90,8 @@ def _search(training: Training, error: Tensor) -> tuple[Tensor, Tensor, Tensor] 
     within = torch.full_like(possible, torch.inf, dtype=z.dtype)
     within[:, :ALONE] = least.T.where(possible[:, :ALONE], torch.inf)
     if (several := subset >= ALONE).any():
-        found = Matches.fit(levels, features[several], members[:, several], (x, z, shown), overall)
+        lookups = features[several], members[:, several]
+        found = Matches.fit(levels, *lookups, (x, z, shown), overall, copies)
         within[features[several], subset[several]] = found.within
     if not (within < SETTLED * error[:, None]).any():
         return None
@@ -113,16 +115,19 @@ def _best(worth: Tensor) -> Tensor:
 
 
 def _within_each_key(
-    levels: Levels, x: Tensor, z: Tensor, known: Tensor, overall: Tensor
+    levels: Levels, rows: tuple[Tensor, Tensor, Tensor], overall: Tensor, copies: float
 ) -> Tensor:
     """s² of every feature among the rows that agree in one column; (keys, features)."""
+    x, z, known = rows
     found, z = levels.find(x), z * known
     table = torch.cat([known.double(), z, z.square()], 1)
     sums = table.new_zeros(len(levels.places), table.shape[1])
     for own in found.T.contiguous():
         sums.index_add_(0, own, table)
     owners = ((levels.places[1:] + 1) // 4).long()
-    return Groups.of(*sums[1:].chunk(3, 1)).within(owners, overall.expand(found.shape[1], -1))
+    return Groups.of(*(sums[1:] / copies).chunk(3, 1)).within(
+        owners, overall.expand(found.shape[1], -1)
+    )
 
 
 def _best_settings(
