@@ -28,6 +28,7 @@ REFUSALS = {  # by their first words, each with the options that it must have be
 }
 MARKER = -99.0
 WITH_TICK_BOXES = 305, 621, 1616
+WITH_LATE_UNITS = 1777, 1989, 3527  # in a causal call, whose first reading follows another unit's
 
 
 def column(kind, f, rng):
@@ -161,7 +162,7 @@ def as_array(table):
     return np.asarray(table.to_pandas() if isinstance(table, pa.Table) else table, float)
 
 
-@pytest.mark.parametrize("seed", sorted({*SEEDS, *WITH_TICK_BOXES}))
+@pytest.mark.parametrize("seed", sorted({*SEEDS, *WITH_TICK_BOXES, *WITH_LATE_UNITS}))
 def test_a_combination_works_or_is_refused_by_name(seed, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     frame, options, front = problem(seed)

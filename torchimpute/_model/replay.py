@@ -149,14 +149,24 @@ def _carried(values: Tensor, batch: Batch, scarce: Tensor, fitted: Fitted) -> Te
         scarce = scarce & (model.side.to(x.device) == 0)
     if not scarce.any():
         return values
-    line = Timeline.of(spaced(batch.keys).to(x.device), 1.0)
+    keys, empty = spaced(batch.keys).to(x.device), model.encoding.empty.to(x.device)
+    last = _last_readings(x, keys)
+    if empty.any():  # the model cannot serve a unit that has no reading yet, so any unit's does
+        anyones = _last_readings(x, keys._replace(unit=torch.zeros_like(keys.unit)))
+        last = anyones.where(last.isnan() & empty, last)
+    replaced = x.isnan() & scarce & (~last.isnan() | empty)
+    last = last.clamp(*model.stages[-1].rules.bounds.to(x))
+    if values.ndim > 2:
+        last, replaced = last[:, None], replaced[:, None]
+    return last.where(replaced & ~values.isnan(), values)
+
+
+def _last_readings(x: Tensor, keys: Keys) -> Tensor:
+    """Each cell's latest reading in its unit, or NaN."""
+    line = Timeline.of(keys, 1.0)
     # One of the readings at a stamp, since the mean of two codes is no category.
     ones = x.new_full((len(line.stamp), x.shape[1]), -torch.inf).scatter_reduce(
         0, line.point[:, None].expand_as(x), x.nan_to_num(-torch.inf), "amax"
     )
     last, found = (own[line.point] for own in line.interpolate(ones, ones > -torch.inf, True))
-    last = last.clamp(*model.stages[-1].rules.bounds.to(x)).where(found, torch.nan)
-    replaced = x.isnan() & scarce & (found | model.encoding.empty.to(x.device))
-    if values.ndim > 2:
-        last, replaced = last[:, None], replaced[:, None]
-    return last.where(replaced & ~values.isnan(), values)
+    return last.where(found, torch.nan)
