@@ -320,3 +320,12 @@ def test_a_unit_outvotes_a_typing_error_in_any_batch_of_a_file(shell, monkeypatc
     filled = pd.read_csv("out.csv").groupby("school")
     assert sorted(filled.get_group(school).pupils) == [99] + [truth.pupils[first]] * 7
     assert (filled.wealth.nunique() == 1).all()
+
+
+def test_a_spectrum_is_filled_to_about_its_rounding():
+    """Any few of its channels nearly settle another, and solving for the wrong one is far worse."""
+    rng = np.random.default_rng(3)
+    peaks = np.exp(-((np.linspace(0, 1, 60) - np.linspace(0, 1, 6)[:, None]) ** 2) / 0.3)
+    x = (3 + (rng.normal(size=(220, 6)) * [0.5, 0.3, 0.1, 0.05, 0.02, 0.01]) @ peaks).round(5)
+    gappy = np.where(rng.random(x.shape) < 0.2, np.nan, x)
+    assert abs((impute(gappy) - x) / x.std(0)).max() < 3e-4

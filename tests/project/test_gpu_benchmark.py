@@ -9,7 +9,7 @@ import gpu
 import pytest
 import torch
 
-ORDER = ["agreement", "default", "layer"]
+ORDER = ["agreement", "default", "graph", "layer"]
 
 
 def test_every_job_passes_on_the_cpu(tmp_path):
@@ -18,7 +18,7 @@ def test_every_job_passes_on_the_cpu(tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     records = json.loads((tmp_path / "results.json").read_text())
-    assert list(records) == [job.name for job in gpu.JOBS] and list(records)[:3] == ORDER
+    assert list(records) == [job.name for job in gpu.JOBS] and list(records)[:4] == ORDER
     assert {record["status"] for record in records.values()} == {"passed"}
     for name in ORDER:
         results = records[name]["results"]

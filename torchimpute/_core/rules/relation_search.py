@@ -12,6 +12,7 @@ from .orders import Orders, find_orders
 from .relations import Relations
 
 MOST_ROWS, MOST_COLUMNS = 2048, 512  # that are searched. What is found is checked on all the rows
+BLUNT = 5  # times the error of a fill, past which an identity would do harm
 PILE = 0.02  # of a column's cells: so many on one of its ends mark a natural limit
 
 
@@ -22,8 +23,8 @@ def find_relations(
 ) -> Relations | None:  # fmt: skip
     """`bounds` are the user's, and the `covariance` is that of the features.
 
-    Each row of x comes in so many `copies`, which are no further evidence. An order is left
-    out if the estimators' `errors`, in each column's deviations, are too small to break it.
+    Each row of x comes in so many `copies`, which are no further evidence. A rule is left
+    out if the estimators' `errors`, in each column's deviations, are too small for it to help.
     """
     first, level = encoding.first.cpu().numpy(), encoding.level.cpu().numpy()
     scale, numbers = encoding.scale.cpu().numpy()[first], encoding.numbers.cpu().numpy()
@@ -47,6 +48,9 @@ def find_relations(
     sums, products = find_identities(cells, sample, rough, copies)
     size = centred(sample)[1]
     slips = size if errors is None else np.fmin(size * errors.cpu().numpy()[columns], size)
+    typical = np.nanmean(np.abs(sample), 0)
+    sums = [own for own in sums if _is_sharp(own, np.ones_like(slips), slips)]
+    products = [own for own in products if _is_sharp(own, typical, slips)]
     pairs = find_orders(cells, np.where(numbers, sample, np.nan), copies, slips)
     if not (sums or products or len(pairs)):
         return None
@@ -61,6 +65,17 @@ def find_relations(
         Orders.of(np.searchsorted(terms, pairs), len(terms)) if len(pairs) else None,
         not numbers.all(),
     ).to(x.device)  # fmt: skip
+
+
+def _is_sharp(identity: Identity, units: np.ndarray, errors: np.ndarray) -> bool:
+    """Whether solving it for any one term is about as good as the estimators' `errors`.
+
+    Among smooth columns, as in a spectrum, a term with a tiny weight can seem to be needed. Solving
+    for that term would magnify the others' rounding. On logs, the `units` are the columns' sizes.
+    """
+    units, errors = units[identity.columns], errors[identity.columns]
+    noise = (identity.rounding / units).sum() * units / np.abs(identity.weights)
+    return identity.exact or bool((noise <= BLUNT * errors).all())
 
 
 def _limits(cells: np.ndarray, bounds: Tensor) -> Tensor:
