@@ -132,3 +132,12 @@ def test_a_portable_module_with_rows_has_them_too():
     masked = x[::20].index_fill(1, torch.tensor([1]), torch.nan)
     assert has_matches(imputer)
     torch.testing.assert_close(imputer.portable(keep_rows=True)(masked), imputer(masked))
+
+
+def test_a_factors_lowest_level_is_no_code_for_missing():
+    rng = np.random.default_rng(0)
+    run = rng.integers(0, 20, 400)
+    x = np.c_[np.array([-5, -2.4, -2.3, -2.2, 0])[run % 5], rng.normal(size=(20, 2))[run]]
+    gappy = holed(x, 0.1)
+    lost = np.isnan(gappy[:, 0]) & (x[:, 0] == -5)
+    assert np.median(torchimpute.impute(gappy)[lost, 0]) == pytest.approx(-5, abs=0.05)

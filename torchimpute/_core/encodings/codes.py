@@ -78,7 +78,9 @@ def _apart(values: Tensor, counts: Tensor) -> list[float]:
     step = float(values.diff().min()) if len(values) > 1 else 0.0
 
     def is_code(place: int, gap: float, span: float) -> bool:
-        if _looks_like_a_code(numbers[place]):
+        # Among negative fractions, such as -2.4, a small whole number is one more reading.
+        fractions = any(-9 < own < 0 and own % 1 for own in numbers)
+        if _looks_like_a_code(numbers[place]) and not (fractions and -9 < numbers[place] < 0):
             return repeats[place] > 1 and gap >= max(
                 NEAR * span * (1 + (numbers[place] == 9)), 2 * step
             )
