@@ -89,7 +89,9 @@ def test_matches_survive_units_precision_saving_and_export(tmp_path):
 
 
 def test_without_rows_every_group_has_ten():
-    imputer = torchimpute.Imputer(keep_rows=False).fit(holed(experiment()))
+    x = experiment(rows=1000)
+    x[:, :4] = holed(x[:, :4])  # the response keeps every row distinct, so each counts as one
+    imputer = torchimpute.Imputer(keep_rows=False).fit(x)
     assert fitted_of(imputer).model.stages[-1].matches.groups[:, 0].min() >= 10
 
 
