@@ -86,9 +86,10 @@ def test_the_kernel_for_a_whole_stage_is_the_pipeline(table, dtype):
     assert found[~x.isnan()].equal(x[~x.isnan()])
 
 
-def test_draws_follow_both_branches_of_a_relation():
+@pytest.mark.parametrize("seed", range(3))
+def test_draws_follow_both_branches_of_a_relation(seed):
     """The mean of y given x is 0, where no row lies."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     x, side = rng.uniform(1, 3, 4000), rng.choice([-1, 1], 4000)
     table = np.c_[x, side * x, side * x**2] + 0.05 * rng.normal(size=(4000, 3))
     imputer = Imputer(keep_rows=False).fit(with_gaps(table))

@@ -57,8 +57,10 @@ class Calibration(Part):
         judged = holdout.hidden & numeric
         raw, squares = raw.where(judged, torch.nan), (mean - holdout.truth).square()
         typical = quantiles(raw.maximum(squares / 4), 0.5)[0].nan_to_num()
-        # Neighbours that are all copies have no scatter. Along time, a small unit truly has little.
-        floor = (0.05 if strata is None else 1e-4) * typical + 1e-12 * whole
+        # The more of the neighbours are copies, the less their scatter tells. Along time, a small
+        # unit truly has little.
+        share = min(0.05 * holdout.copies**2, 1) if strata is None else 1e-4
+        floor = share * typical + 1e-12 * whole
 
         ratios, counts = squares / (raw + floor + TINY), judged.sum(0).double() / holdout.copies
         pooled = _log_gain(ratios.view(-1, 1)) * counts.sum() / (counts.sum() + 5)
@@ -78,8 +80,10 @@ class Calibration(Part):
         ceiling = quantiles(raw, FAMILIAR)[0].nan_to_num()
         # Where most cells are all but settled, as by a total, their gain may not suit the others.
         hard, scaled = raw > APART * typical, by_stratum(gain, strata) * (raw + floor)
-        missed = (hard & (squares > NINETY**2 * scaled)).sum(0)
-        ceiling = ceiling.minimum(APART * typical).where(missed > 0.15 * hard.sum(0), ceiling)
+        # Errors of two modes are all inside an interval that is narrow for their variance.
+        missed, over = ((hard & (squares > each**2 * scaled)).sum(0) for each in (NINETY, 1))
+        too_sure = (missed > 0.15 * hard.sum(0)) | (over > 0.5 * hard.sum(0))
+        ceiling = ceiling.minimum(APART * typical).where(too_sure, ceiling)
         reach = float(quantiles(distances[:, None], FAMILIAR).nan_to_num())
         return cls(gain, gain * floor, whole * row_share, ceiling, _least_variance(training), reach)
 
