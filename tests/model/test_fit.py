@@ -153,8 +153,8 @@ def test_impute_does_each_thing_once_and_nothing_that_was_not_asked_for(monkeypa
     monkeypatch.setattr(operator, "Operands", None)
     impute(walks(300, 6, 0.1), backend="torch", **options)
     # Three tables for EM, the sample without neighbours and with them, the first guesses, the
-    # relevance, all the rows again, and the fill. With time, the whole holdout too.
-    assert calls == {"fit": 1, "of": 9 + len(options)}
+    # relevance, and the fill. With time, the whole holdout and all the rows again too.
+    assert calls == {"fit": 1, "of": 8 + 2 * len(options)}
 
 
 @pytest.mark.parametrize("constant", ["sharpness", "prior_votes", "margin", "inflation"])

@@ -11,9 +11,14 @@ from .._runtime.threads import side_by_side
 from .constants import CACHED_CELLS
 
 
+def suits_numpy(x: Tensor) -> bool:
+    plain = type(x) is Tensor and x.is_cpu and not x.requires_grad
+    return plain and x.dtype in (torch.float32, torch.float64)
+
+
 def extremes(x: Tensor) -> Tensor:
     """The least and greatest value of each column, NaN aside; (2, columns), 0 where empty."""
-    if x.is_cpu and x.dtype in (torch.float32, torch.float64) and len(x) > 1024 > x.shape[1]:
+    if suits_numpy(x) and len(x) > 1024 > x.shape[1]:
         # NumPy skips NaN without a copy, and is fastest along many rows laid side by side.
         cells, whole = x.numpy(force=True), len(x) // 64 * 64
         wide = cells[:whole].reshape(whole // 64, 64 * x.shape[1])
@@ -62,7 +67,11 @@ def sort_columns(x: Tensor) -> Tensor:
 
     No NaN may reach a sort: CUDA puts it first or last by its sign bit, and 0/0 sets that bit.
     """
-    return x.T.contiguous().nan_to_num(torch.inf, torch.inf, -torch.inf).sort(1).values
+    columns = x.T.contiguous().nan_to_num(torch.inf, torch.inf, -torch.inf)
+    if not suits_numpy(columns):
+        return columns.sort(1).values
+    columns.numpy().sort()  # NumPy's is vectorized
+    return columns
 
 
 def quantiles(x: Tensor, *levels: float, lower: bool = False) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from .batch import Batch
 from .blend import Blend, Estimates
 from .calibration import Calibration
+from .columnwise import any_in_row
 from .estimator import Chunk, Estimator, Prediction
 from .holdout.holdout import Holdout
 from .runner import Runner
@@ -27,40 +28,45 @@ class Validation(NamedTuple):
     slots: Tensor  # (rows, features) where each cell went; 0 for the others
     distances: Tensor  # (rows,) to the nearest donor; NaN for a row with no cell to judge by
     shown: Tensor  # (rows, columns) the rows that were filled
+    estimates: Tensor | None  # (rows, estimates, features) at all their gaps, if donors want them
 
     @staticmethod
-    def of(runner: Runner, batch: Batch, holdout: Holdout, cells: Tensor) -> "Validation":
-        """`batch` has the shown rows of the encoded `holdout`. The `cells` include the hidden."""
-        stage, slots = runner.stage, cells.T.contiguous().cumsum(1).T * cells
+    def of(runner: Runner, batch: Batch, holdout: Holdout) -> "Validation":
+        """`batch` has the shown rows of the encoded `holdout`."""
+        stage, cells = runner.stage, holdout.hidden
+        slots = cells.T.contiguous().cumsum(1).T * cells
         depth, counts = int(slots.max()) + 1, [each.n_estimates for each in stage.estimators]
-        packed = holdout.truth.new_zeros(depth, sum(counts) + len(counts) + 1, cells.shape[1])
-        tested, distances = torch.zeros_like(cells), torch.full_like(packed[0, 0, :1], torch.nan)
-        distances, has_variance = distances.repeat(len(cells)), [False] * len(counts)
+        packed = holdout.truth.new_zeros(depth, sum(counts) + len(counts) + 3, cells.shape[1])
+        distances, has_variance = packed.new_full((len(cells),), torch.nan), [False] * len(counts)
+        estimates = None
+        if stage.reference and not stage.contextual:
+            estimates = packed.new_zeros(len(cells), sum(counts), cells.shape[1])
 
-        def work(chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
+        def work(chunk: Chunk) -> tuple[Tensor, ...]:
             found, zeros = stage.estimate(chunk), torch.zeros_like(chunk.z)
             more = [*(each.variance for each in found.predictions), found.strata]
             has_variance[:] = [each is not None for each in more[:-1]]
-            stacked = torch.stack([zeros if each is None else each.double() for each in more], 1)
             distance = found.by_neighbors.distance if found.by_neighbors else None
             distance = zeros[:, 0] if distance is None else distance
-            return torch.cat([found.values, stacked], 1), found.unfounded, distance
+            more = [zeros if each is None else each for each in more]
+            return found.values, distance, ~found.unfounded, *more  # type: ignore[arg-type]
 
-        for rows, (table, unfounded, distance) in runner.over(work, batch):
-            packed.scatter_(0, slots[rows, None].expand_as(table), table)
-            tested[rows], distances[rows] = holdout.hidden[rows] & ~unfounded, distance
-        packed[0] = 0
-        truth, hidden = (
-            part.new_zeros(depth, cells.shape[1]).scatter_(0, slots, part * cells)
-            for part in (holdout.truth, tested)
-        )
-        values, variances, strata = packed.split([sum(counts), len(counts), 1], 1)
+        for rows, (values, distance, founded, *more) in runner.over(work, batch):
+            row, feature = (own := cells[rows]).nonzero().unbind(1)
+            others = [each[row, feature].double() for each in (*more, founded)]
+            others.append(holdout.truth[rows[row], feature])
+            table = torch.cat([values[row, :, feature], torch.stack(others, 1)], 1)
+            packed[slots[rows[row], feature], :, feature] = table
+            distances[rows] = distance.where(any_in_row(own & founded), torch.nan)
+            if estimates is not None:
+                estimates[rows] = values
+        values, variances, rest = packed.split([sum(counts), len(counts), 3], 1)
+        strata, hidden, truth = rest[:, 0], rest[:, 1] > 0, rest[:, 2]
         each = zip(values.split(counts, 1), variances.unbind(1), has_variance, strict=True)
         predictions = [Prediction(own, variance if has else None) for own, variance, has in each]
-        found = Estimates(values, predictions, ~hidden, strata[:, 0] if stage.contextual else None)
+        found = Estimates(values, predictions, ~hidden, strata if stage.contextual else None)
         holdout = holdout._replace(truth=truth, hidden=hidden)
-        distances = distances.where(tested.any(1), torch.nan)
-        return Validation(holdout, found, slots, distances, batch.x)
+        return Validation(holdout, found, slots, distances, batch.x, estimates)
 
     def without(self, stage: Stage, dropped: Estimator) -> "Validation":
         """What the stage's other estimators found."""

@@ -15,6 +15,7 @@ from .._core.runner import Runner
 from .._core.stage import Stage
 from .._core.timeline import sort_by, spaced
 from .._core.training import Training
+from .._estimators.neighbors.fitting import with_validated_guesses
 from .._options import Options
 from . import inspection
 from .chained import Lesson
@@ -99,6 +100,7 @@ def fit_stage(method: Method, training: Training) -> inspection.Fit:
         stage, validation = stage.adding(kind.fit(training, stage)), None
     if not method.published:
         stage = with_matches(stage, validation, training)
+        stage = with_validated_guesses(stage, validation, training) if validation else stage
     for estimator in stage.estimators:
         stage = stage.swapping(estimator.refit(training, stage))
     stage = with_final_bounds(stage, validation, training, method)

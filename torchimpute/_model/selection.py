@@ -42,9 +42,8 @@ class Trial:
         stage, training = self.stage, self.training
         holdout = training.holdout if stage.contextual else training.sample  # a gap needs its run
         batch = training.batch.take(holdout.rows)._replace(x=holdout.shown)
-        holdout = training.encoded(holdout)
         runner = Runner(stage, training.options, training.backend)
-        return Validation.of(runner, batch, holdout, holdout.hidden)
+        return Validation.of(runner, batch, training.encoded(holdout))
 
     @cached_property
     def blend(self) -> Blend:
@@ -86,7 +85,7 @@ class Trial:
 
         A sample of the donors has few of the near copies that all of them would have.
         """
-        holdout, found, slots, distances, _ = self.validation
+        holdout, found, slots, distances, *_ = self.validation
         closest = distances < quantiles(distances[:, None], CLOSEST)[0]
         cells = torch.zeros_like(holdout.hidden).scatter_(0, slots[closest], True) & holdout.hidden
         errors = [

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,13 +23,9 @@ def find_codes(x: Tensor, categorical: Sequence[int]) -> dict[int, list[float]]:
     repeated = (x[:, None] == extremes(x).to(x.dtype)).sum(0, dtype=torch.int32).amax(0) > 1
     repeated[list(categorical)] = False
     columns = positions(repeated)
-    ordered = x[:, columns].T.double().contiguous().cpu().numpy()
-    ordered.sort()
     found = {
-        j: _apart(
-            *torch.from_numpy(values[values == values]).unique_consecutive(return_counts=True)
-        )
-        for j, values in zip(columns, ordered, strict=True)
+        j: _apart(*np.unique(values[values == values], return_counts=True))
+        for j, values in zip(columns, x[:, columns].T.double().cpu().numpy(), strict=True)
     }
     cells = {(j, v): (x[:, j] - v).abs() <= 1e-6 * abs(v) for j in found for v in found[j]}
     if not cells:
@@ -67,7 +64,7 @@ def _looks_like_a_code(value: float) -> bool:
     return bool(CODE.fullmatch(f"{value:.7g}")) and value != 9.9
 
 
-def _apart(values: Tensor, counts: Tensor) -> list[float]:
+def _apart(values: np.ndarray, counts: np.ndarray) -> list[float]:
     """The codes at both ends of a column, given its distinct values in order and their counts."""
     if len(values) > 4 * MOST_CODES:  # only the ends matter
         ends = [*range(2 * MOST_CODES), *range(-2 * MOST_CODES, 0)]
@@ -75,15 +72,15 @@ def _apart(values: Tensor, counts: Tensor) -> list[float]:
     else:
         total = int(counts.sum())
     numbers, repeats = [float(f"{value:.7g}") for value in values.tolist()], counts.tolist()
-    step = float(values.diff().min()) if len(values) > 1 else 0.0
+    step = float(np.diff(values).min()) if len(values) > 1 else 0.0
+    # Among negative fractions, such as -2.4, a small whole number is one more reading.
+    fractions = any(-9 < own < 0 and own % 1 for own in numbers)
 
     def is_code(place: int, gap: float, span: float) -> bool:
-        # Among negative fractions, such as -2.4, a small whole number is one more reading.
-        fractions = any(-9 < own < 0 and own % 1 for own in numbers)
+        if repeats[place] == 1:
+            return False
         if _looks_like_a_code(numbers[place]) and not (fractions and -9 < numbers[place] < 0):
-            return repeats[place] > 1 and gap >= max(
-                NEAR * span * (1 + (numbers[place] == 9)), 2 * step
-            )
+            return gap >= max(NEAR * span * (1 + (numbers[place] == 9)), 2 * step)
         # Repeated zeros are real: a machine that is off, or a dose that was not given.
         apart = gap > FAR * span and numbers[place] != 0
         return 2 < repeats[place] < total / 2 and apart and len(numbers) > 10

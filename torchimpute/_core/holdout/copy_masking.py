@@ -95,12 +95,12 @@ def _from_patterns(
     `blocks` names each column's block by one of its columns, and `chance` is alike within a block.
     """
     sizes = torch.zeros_like(gaps, dtype=torch.int32).index_add_(1, blocks, gaps.int())
-    seen = (sizes > 0).T.contiguous().cumsum(1)
-    picks = (uniforms(mix(keys, PATTERNS), len(seen)).T * seen[:, -1:]).long().contiguous()
-    donors = torch.searchsorted(seen, picks, right=True).clamp_max(len(gaps) - 1)
+    having, counts = (sizes > 0).T.nonzero()[:, 1], (sizes > 0).sum(0)  # by block, rows with gaps
+    picks = (uniforms(mix(keys, PATTERNS), len(counts)) * counts).long() + counts.cumsum(0) - counts
+    donors = having.take(picks.clamp_max_(len(having) - 1))
     width = torch.zeros_like(blocks).index_add_(0, blocks, gaps.any(0).long())
-    density = sizes.sum(0).double() / (seen[:, -1] * width).clamp_min(1)
-    return gaps.gather(0, donors[blocks].T) & (chance * density[blocks] < rate)
+    density = sizes.sum(0).double() / (counts * width).clamp_min(1)
+    return gaps.gather(0, donors[:, blocks]) & (chance * density[blocks] < rate)
 
 
 def _blocks(gaps: Tensor) -> Tensor:

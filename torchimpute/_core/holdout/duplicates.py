@@ -32,7 +32,7 @@ def families(ranks: Ranks) -> list[Family]:
     joined = _joined_columns(ranks, keys)
     if not joined.any() or joined.all():
         return [Family(torch.ones_like(joined), keys)]
-    return [Family(joined, ranks.of_cells(slice(None), joined).keys()), Family(~joined, keys)]
+    return [Family(joined, ranks.keys(joined)), Family(~joined, keys)]
 
 
 def occurrences(keys: Tensor) -> Tensor:
@@ -77,11 +77,11 @@ def _joined_columns(ranks: Ranks, keys: Tensor) -> Tensor:
 
 def _pairs(ranks: Ranks, columns: Tensor, shuffled: Tensor) -> tuple[Ranks, Ranks] | None:
     """Some pairs of rows that agree on these columns beyond chance, unless there are too few."""
-    own, count = ranks.of_cells(slice(None), columns), len(shuffled)
-    ordered, order = sort_keys(own.keys()[shuffled])
+    count = len(shuffled)
+    ordered, order = sort_keys(ranks.keys(columns)[shuffled])
     rows = shuffled[order]
     (tied,) = (ordered[1:] == ordered[:-1]).nonzero(as_tuple=True)
-    tied = tied[_is_unlikely(own.ties[rows[tied]], count)]
+    tied = tied[_is_unlikely(ranks.ties[rows[tied]][:, columns], count)]
     if len(tied) < max(5, LEAST_SHARE * count):
         return None
     tied = tied[:: len(tied) // MOST_PAIRS + 1]

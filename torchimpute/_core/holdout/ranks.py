@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..columnwise import by_columns, in_blocks
+from ..columnwise import by_columns, in_blocks, suits_numpy
 from ..seeded import mix
 
 
@@ -32,17 +32,18 @@ class Ranks(NamedTuple):
         """Numbers that are equal exactly where the cells are."""
         return 2 * self.centred + self.gaps
 
-    def keys(self) -> Tensor:
-        """A hash of each row's content; (rows,)."""
-        columns = torch.arange(self.gaps.shape[1], device=self.gaps.device)
-        factors, blocks = mix(columns, 0), zip(*map(in_blocks, self), strict=True)
-        return mix(torch.cat([(Ranks(*block).codes() * factors).sum(1) for block in blocks]), 0)
+    def keys(self, columns: Tensor | slice = slice(None)) -> Tensor:
+        """A hash of each row's content in these columns; (rows,)."""
+        centred, gaps = self.centred.T[columns].T, self.gaps.T[columns].T
+        factors = mix(torch.arange(gaps.shape[1], device=gaps.device), 0)
+        blocks = zip(in_blocks(centred), in_blocks(gaps), strict=True)
+        return mix(torch.cat([((2 * own + gap) * factors).sum(1) for own, gap in blocks]), 0)
 
 
 def _rank(columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     gaps, count = columns.isnan(), columns.shape[1]
     values = columns.nan_to_num(torch.inf).contiguous()
-    in_numpy = values.is_cpu and values.dtype != torch.bfloat16  # whose sort is vectorized
+    in_numpy = suits_numpy(values)  # whose sort is vectorized
     order = torch.from_numpy(values.numpy().argsort(1)) if in_numpy else values.argsort(1)
     ordered = values.gather(1, order)
     places = torch.arange(count, dtype=torch.int32, device=columns.device)

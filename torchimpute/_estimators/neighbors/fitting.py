@@ -14,7 +14,7 @@ from ..._core.estimator import Chunk, Estimator
 from ..._core.runner import Runner
 from ..._core.stage import Stage
 from ..._core.training import Training
-from ..._core.validation import first_guesses
+from ..._core.validation import Validation, first_guesses
 from ..column_mean import ColumnMean
 from ..columns.estimator import ColumnNeighbors
 from ..mixture.estimator import Mixture
@@ -37,10 +37,10 @@ VERY_WIDE, FEW_NEIGHBORS = 4096, 8  # past this many features, more neighbouring
 FIRST_DONORS, GROWTH = 2**14, 4  # under keep_rows="auto"; growing stops at `MOST_LEARNT`
 # What they must earn: more in a long table, since they make each fill about ten times as costly.
 LEAST_PRICE, MOST_PRICE = 0.005, 0.04
-SMALL = 2**13  # rows; a longer table's guesses are refreshed once less, and with time not at all
+SMALL = 2**13  # rows; with time or groups, a longer table's guesses are not refreshed
 WORTH_REFRESHING = 0.4  # of the blend: for each such share that they have, they refresh once
 FINE, BESIDE_FINE = 100, 24  # components of a mixture, and the neighbours beside it
-RELEVANCE_ROWS = 48  # for each feature
+RELEVANCE_ROWS, FEWEST_RELEVANCE_ROWS = 48, 96  # at most, for each feature; at least, in all
 LEAST_RELEVANCE = 0.05
 
 
@@ -94,13 +94,27 @@ def refit(estimator: Kind, training: Training, stage: Stage) -> Kind:
         known=known,
         rows=training.numbers[rows],
     )
-    is_small, is_whole = len(z) <= SMALL, len(z) == len(training.x)
-    if known is None or reference.relevance is None or not is_whole:
+    if known is None or reference.relevance is None or len(z) < len(training.x):
         return estimator
     count = int(stage.share_of(estimator.name) / WORTH_REFRESHING)
-    for _ in range(count if is_small else 0 if stage.contextual else count - 1):
+    # Without time or groups, the validation has served as the first refresh.
+    for _ in range(count * (len(z) <= SMALL) if stage.contextual else count - 1):
         estimator = _refreshed(estimator, known, training, stage)
     return estimator
+
+
+def with_validated_guesses(stage: Stage, validation: Validation, training: Training) -> Stage:
+    """With the validation's fills as the guesses of the donors that it has filled."""
+    reference, estimates = stage.reference, validation.estimates
+    if not (reference and stage.blend) or estimates is None:
+        return stage
+    if len(reference.rows) < len(training.x):
+        return stage
+    rows, fills = validation.holdout.rows, (estimates * stage.blend.weights[0]).sum(1)
+    guessed = reference.donors[rows].where(training.shown[rows], fills)
+    reference = reference.replace(donors=reference.donors.index_copy(0, rows, guessed))
+    owner = next(each for each in stage.estimators if each.name == "neighbors")
+    return stage.swapping(owner.replace(reference=reference))
 
 
 def _refreshed(estimator: Kind, known: Tensor, training: Training, stage: Stage) -> Kind:
@@ -163,8 +177,8 @@ def _with_relevance(estimator: Kind, training: Training, stage: Stage) -> Kind:
     run, local = training.backend.kernel("slopes", LocalRidge.slopes), estimator.local
     assert isinstance(local, LocalRidge)
 
-    count = RELEVANCE_ROWS * len(training.encoding.source)
-    rows = training.sample.shown[: count if len(training.x) <= FIRST_DONORS else min(count, 1024)]
+    count = min(RELEVANCE_ROWS * len(training.encoding.source), len(training.x) // 6, 1024)
+    rows = training.sample.select(slice(max(count, FEWEST_RELEVANCE_ROWS))).shown
 
     def work(chunk: Chunk) -> tuple[Tensor, Tensor]:
         observed = chunk.observed.double()
