@@ -117,10 +117,17 @@ def _fits_a_float(category: Label) -> bool:
 
 
 def _scatter(series: Any, rows: np.ndarray, values: Any) -> Any:
-    nw = narwhals()
-    if series.implementation.is_pyarrow() and series.dtype.is_boolean():  # Arrow 24 corrupts them
-        return _scatter(series.cast(nw.Int8), rows, list(map(int, values))).cast(nw.Boolean)
-    return series.scatter(rows.tolist(), values)
+    # Text stays in its chunks, since one array of Arrow's holds only 2 GB of it.
+    if not series.implementation.is_pyarrow() or series.dtype == narwhals().String:
+        return series.scatter(like(series, rows), values)
+    import pyarrow as pa
+
+    from . import arrow
+
+    # Narwhals is three times slower at it, and with Arrow 24 it corrupts booleans.
+    fills = pa.array(values) if isinstance(values, list) else values.to_native().combine_chunks()
+    filled = pa.chunked_array([arrow.scatter(series.to_native(), rows, fills)])
+    return narwhals().from_native(filled, series_only=True).alias(series.name)
 
 
 def _fill_categorical(series: Any, rows: np.ndarray, values: list[Label]) -> Any:
@@ -132,19 +139,18 @@ def _fill_categorical(series: Any, rows: np.ndarray, values: list[Label]) -> Any
         native.iloc[rows] = [own.get(value, value) for value in values]
         return nw.from_native(native, series_only=True)
     if series.implementation.is_polars():
-        filled = _decoded(series).scatter(rows.tolist(), values)
+        filled = _scatter(_decoded(series), rows, values)
         if series.dtype == nw.Enum:
             return filled.cast(nw.Enum(dict.fromkeys([*series.dtype.categories, *values])))
         return nw.from_native(filled.to_native().cast(native.dtype), series_only=True)
+    if series.implementation.is_pyarrow():
+        return _scatter(series, rows, values)
     import pyarrow as pa
 
     from . import arrow
 
-    if series.implementation.is_pyarrow():
-        native = pa.chunked_array([arrow.scatter(native, rows, pa.array(values))])
-    else:  # a pandas column that Arrow holds
-        filled = arrow.scatter(pa.array(native), rows, pa.array(values))
-        native = type(native)(filled, native.index, type(native.dtype)(filled.type))
+    filled = arrow.scatter(pa.array(native), rows, pa.array(values))  # pandas' column of Arrow's
+    native = type(native)(filled, native.index, type(native.dtype)(filled.type))
     return nw.from_native(native, series_only=True).alias(series.name)
 
 
