@@ -56,6 +56,8 @@ class Prediction(NamedTuple):
     remoteness: Tensor | None = None  # (rows, features) uint8; the blend has weights for each
     # (rows, features) the local scale over the usual one, for the variances of all estimators.
     spread: Tensor | None = None
+    # (rows, features) how far its first estimate takes the place of those that are `led`.
+    lead: Tensor | None = None
     # From an estimator that holds rows:
     neighbors: Tensor | None = None  # (rows, K or more) among its donors; -1 for none
     distance: Tensor | None = None  # (rows,) to the nearest, as a root mean square over features
@@ -70,6 +72,7 @@ class Estimator(Part):
     # Then its variance gives way to the neighbours' scatter, which is more local. Without them, it
     # grows by what the bounds cut off the last estimate.
     parametric: ClassVar[bool] = False
+    led: ClassVar[bool] = False  # its estimates give way to a `Prediction.lead`
     last_resort: ClassVar[bool] = False  # it is blended in only where nothing is clearly better
 
     @property

@@ -178,6 +178,10 @@ class Stage(parts.Part):
         and above all to one that reads other units.
         """
         found = [prepared(chunk, each) for each in self.contextual]
+        for leader, i in itertools.product(list(found), range(len(found))):
+            if leader.lead is not None and self.contextual[i].led:
+                moved = found[i].estimates.lerp(leader.estimates[:, :1], leader.lead[:, None])
+                found[i] = found[i]._replace(estimates=moved)
         beside = torch.zeros_like(chunk.observed, dtype=torch.uint8)
         classes = [beside if each.remoteness is None else each.remoteness for each in found]
         pairs = list(itertools.combinations(range(len(found)), 2))
@@ -269,4 +273,4 @@ def prepared(chunk: Chunk, estimator: Estimator) -> Prediction:
     own = chunk.batch.prepared
     estimates, *rest = (own.get(f"{estimator.name}.{name}") for name in Prediction._fields[:4])
     assert estimates is not None
-    return Prediction(estimates, rest[0], rest[1], rest[2])
+    return Prediction(estimates, rest[0], rest[1], rest[2], lead=own.get(f"{estimator.name}.lead"))

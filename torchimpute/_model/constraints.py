@@ -8,6 +8,7 @@ from torch import Tensor
 from .._core.batch import Keys, Limits
 from .._core.columnwise import extremes, quantiles
 from .._core.constants import FEWEST_CELLS, ROUNDING
+from .._core.encodings.bounds import same_sign
 from .._core.encodings.outliers import for_later_rows, tighter, unbounded
 from .._core.linalg.cholesky import inverse
 from .._core.rules.constants import UnitConstants
@@ -41,9 +42,7 @@ def with_final_bounds(
     if not stage.contextual:
         return stage
     # A trend may carry a fill past the observed range, but not across zero.
-    (low, high), (lowest, highest) = extremes(training.x), unbounded(training.x)
-    bounds = torch.stack([lowest.masked_fill(low >= 0, 0.0), highest.masked_fill(high <= 0, 0.0)])
-    return stage.replace(encoding=stage.encoding.replace(bounds=bounds))
+    return stage.replace(encoding=stage.encoding.replace(bounds=same_sign(training.x)))
 
 
 def with_far_readings(stage: Stage, training: Training, method: Method) -> Stage:

@@ -1,5 +1,6 @@
 """The `bounds` option."""
 
+import torch
 from torch import Tensor
 
 from ..._options import Options
@@ -21,3 +22,9 @@ def find_bounds(x: Tensor, options: Options, by_default: bool) -> Tensor:
         if bound is not None:
             bounds[side] = bounds.new_tensor(bound)
     return bounds
+
+
+def same_sign(x: Tensor) -> Tensor:
+    """Bounds of 0 for the columns whose values all lie on one side of it; (2, columns)."""
+    (low, high), (lowest, highest) = extremes(x), unbounded(x)
+    return torch.stack([lowest.masked_fill(low >= 0, 0.0), highest.masked_fill(high <= 0, 0.0)])

@@ -2,20 +2,29 @@
 
 Each step's *change* is regressed on the last levels, the last changes and the inputs, by ridge
 with GCV. Shrinking it all leaves a random walk, whose fills are straight lines.
+
+A column that is absent for whole seasons comes last in its group, and follows the columns before
+it without acting on them. Its equation is learnt where it is read. EM over its absences would learn
+from its own first guess, a straight line, that nothing moves the column.
 """
 
 import torch
 from torch import Tensor
 
-from ..._core.columnwise import running_sum
+from ..._core.columnwise import earliest_true, latest_true, running_sum
 from ..._core.constants import LEAST_VARIANCE
 from ..._core.linalg import ridge
 from ..._core.linalg.cholesky import inverse_root
+from ..._core.timeline import changes, ends
 from ..feature_groups import LARGEST_GROUP
 from .smoother import Grid, expected_moments
 
 PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)  # of a regressor's own variance
 OWN_PENALTY = 8.0  # in steps: the cap on the penalty of a column's own lags
+LONG_GAP = 48  # steps; a longer run of gaps is an absence
+SEASONAL = 0.2  # of the steps: a column's absences that earn it an equation of its own
+MOST_APART = 3  # fits for such columns, which share them if they are more
+DOUBT = 0.3  # in steps: the penalty on a regressor, by how far it strays in those absences
 
 
 def random_walk(grid: Grid, variance: Tensor, order: int) -> Tensor:
@@ -28,16 +37,56 @@ def random_walk(grid: Grid, variance: Tensor, order: int) -> Tensor:
     return weights
 
 
+def absences(seen: Tensor, age: Tensor, left: Tensor) -> Tensor:
+    """True in the long gaps of the seasonal columns, while others are read; (steps, features)."""
+    index = torch.arange(len(seen), device=seen.device)[:, None]
+    back = (index - latest_true(seen)).minimum(age[:, None] + 1)
+    long = back + (earliest_true(seen) - index).minimum(left[:, None] + 1) > LONG_GAP + 1
+    long &= ~long.all(1, keepdim=True)
+    return long & (long.sum(0) > SEASONAL * len(seen)) & ~long.all(0)
+
+
 def improve(grid: Grid, weights: Tensor, anchor: float, passes: int, robust: bool) -> Tensor:
-    """The weights after some passes of EM. See `expected_moments` for `robust`."""
+    """The weights after some passes of EM. See `expected_moments` for `robust`.
+
+    They are triangular in a step's own features, so the last rows can be learnt apart.
+    """
+    absent, (size, width, n_terms) = absences(grid.seen, grid.age, grid.left), weights.shape
+    steady = max(1, width - int(absent.any(0).flip(0).cumprod(0).sum()))
+    feature = torch.arange(n_terms, device=weights.device) % width  # the constant's is 0
+    learnt, used = torch.zeros_like(weights), feature < steady
+    part = _part(grid, torch.ones_like(absent[:, 0]), used)
+    learnt[:, :steady, used] = _passes(part, weights[:, :steady, used], anchor, passes, robust)
+    each = max(1, -(-(width - steady) // MOST_APART))
+    for first in range(steady, width, each):
+        own, terms = slice(first, first + each), grid.terms(size - 1)
+        used, away = feature < own.stop, absent[:, own].all(1)
+        strays = ((terms[away] - terms[~away].mean(0)) * (feature < first))[:, used]
+        penalty = strays.T @ strays * (feature[used] == feature[used, None])
+        part, start = _part(grid, ~away, used), weights[:, : own.stop, used]
+        found = _passes(part, start, anchor, passes, robust, DOUBT * penalty / max(1, len(strays)))
+        learnt[:, own, used] = found[:, own]
+    return learnt
+
+
+def _part(grid: Grid, steps: Tensor, terms: Tensor) -> Grid:
+    """With these steps alone, and the features that these terms have."""
+    first, last = ends(changes(((grid.age == 0) | ~steps).cumsum(0)[steps]))
+    index = torch.arange(len(first), device=first.device)
+    values, seen, inputs = (own[steps][:, terms[: own.shape[1]]] for own in grid[:3])
+    return Grid(values, seen, inputs, index - first, last - index)
+
+
+def _passes(
+    grid: Grid, weights: Tensor, anchor: float, passes: int, robust: bool, extra: Tensor | int = 0
+) -> Tensor:
     order = len(weights) - 1
     usable = torch.stack([grid.age >= k for k in range(order + 1)]).to(weights.dtype)
     counts = usable @ grid.seen.to(weights.dtype)
     for turn in range(passes):
         # A step with many earlier ones also teaches the models that use fewer.
-        moments = running_sum(
-            expected_moments(grid, weights, anchor, robust and turn > 0).flip(0)
-        ).flip(0)
+        moments = expected_moments(grid, weights, anchor, robust and turn > 0)
+        moments = running_sum(moments.flip(0)).flip(0) + extra
         models = []
         for k in range(order + 1):
             if counts[k].max() > k + 2:

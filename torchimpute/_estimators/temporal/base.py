@@ -31,6 +31,8 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Temporal(Estimator):
+    led = True
+
     features: Annotated[Tensor, Form("varied", below="features")]  # those that it models
     causal: bool
     step: float  # the usual time between stamps

@@ -3,6 +3,7 @@
     log transform of z = the cycle's profile + the units' shared path + a vector autoregression
 
 The gaps are the autoregression's conditional means. Plain straight lines are a second estimate.
+In long gaps the first takes the lead.
 """
 
 from dataclasses import dataclass
@@ -13,6 +14,10 @@ from torch import Tensor
 
 from ..._core.backend import Backend
 from ..._core.batch import Keys
+from ..._core.columnwise import earliest_true, extremes, latest_true
+from ..._core.constants import TINY
+from ..._core.encodings.bounds import same_sign
+from ..._core.encodings.outliers import unbounded
 from ..._core.holdout.holdout import HIDDEN_SHARE
 from ..._core.parts import Form
 from ..._core.readings import Readings
@@ -20,7 +25,7 @@ from ..._core.stage import Stage
 from ..._core.timeline import Timeline, some_stretches
 from ..._core.training import Training
 from ..feature_groups import LARGEST_GROUP, related_features
-from .autoregression import improve, random_walk
+from .autoregression import absences, improve, random_walk
 from .base import Temporal
 from .cycles import Cycle, seasonal_lags
 from .scales import EDGES, remoteness
@@ -54,6 +59,11 @@ class AlongTime(Temporal):
     relative: Annotated[tuple[Tensor, ...], Form(None, None, None)] = ()
     anchor: float = 1e-3  # see `smooth`
     edges: tuple[float, ...] = EDGES
+    # That a column cannot pass: a value that readings pile up on, or else 0. Without them, a long
+    # gap is filled as any other.
+    limits: Annotated[Tensor | None, Form(2, "varied")] = None
+    far: tuple[float, float] = (8.0, 24.0)  # distances over which a gap comes to count as long
+    sure: float = 2.5  # deviations past the bounds, from which a long gap's fill may leave them
 
     def is_consistent(self) -> bool:
         def fits(weights: Tensor, group: Tensor) -> bool:
@@ -64,7 +74,7 @@ class AlongTime(Temporal):
         whole = all(
             len(own) == len(self.groups) and all(map(fits, own, self.groups)) for own in models
         )
-        return whole and len(self.edges) == 4
+        return whole and len(self.edges) == 4 and self.far[0] < self.far[1]
 
     @classmethod
     def applies(cls, training: Training) -> bool:
@@ -77,12 +87,19 @@ class AlongTime(Temporal):
         order, largest = _size(training.known[:, common.features], line)
         if width > LARGEST_GROUP < largest:  # the lags would double a wide group's regressors
             common = common.replace(lags=())
+        index = torch.arange(len(y), device=y.device)
+        absent = absences(seen, index - line.first, line.last - index).sum(0)
+        groups = related_features(step_changes(y, seen, line).nan_to_num(), largest)
+        bounds, encoding = common.scales.bounds, training.encoding
+        signs = same_sign(training.x).where(encoding.numbers, unbounded(training.x))
+        piled = bounds == extremes(x.where(seen, torch.nan))
         model = cls(
             **vars(common),
             roughness=step_changes(x, seen, line).square().nanmean(0).nan_to_num(2.0),
             cycle=Cycle.fit(y, seen, line, period, common.step, training.keys.clock),
             shared=SharedPath(x.new_empty(0), x.new_empty(0, width)),
-            groups=related_features(step_changes(y, seen, line).nan_to_num(), largest),
+            groups=tuple(own[absent[own].argsort(stable=True)] for own in groups),
+            limits=bounds.where(piled, encoding.ends(signs)[:, common.features]),
         )
         return model._learn(training, training.shown, order)._learn(training, training.shown)
 
@@ -92,17 +109,24 @@ class AlongTime(Temporal):
     def fill(self, x: Tensor, seen: Tensor, line: Timeline, detailed: bool) -> dict[str, Tensor]:
         around = Readings.of(seen.T.contiguous(), line, self.tiling.margin, self.causal)
         seen = seen & ~find_spikes(x.detach(), seen, line, self.scales.spike, self.causal)
-        covered = self.shared.covers(line.stamp, self.step)
-        mean, variance = torch.zeros_like(x), torch.zeros_like(x)
-        for relative, where in ((True, covered), (False, ~covered)):
-            if where.any():
-                fills = self._regress(x, seen, line, relative)
-                mean[where], variance[where] = (part[where] for part in fills)
+        free, variance = self._autoregress(x, seen, line)
         straight, found = line.interpolate(x, seen, self.causal)
-        mean = self.scales.restrain(mean, straight)
+        mean, long = self.scales.restrain(free, straight), {}
+        distance = around.distance.nan_to_num(posinf=0.0).T * ~seen
+        if self.limits is not None and (distance > self.far[0]).any():
+            far = ((distance - self.far[0]) / (self.far[1] - self.far[0])).clamp(0, 1)
+            free = self._rested(free, far, x, seen, line)
+            mean, bounds = self.scales.restrain(free, straight), self.scales.bounds
+            # In a new season, the other columns may plainly carry one past all its readings.
+            low, high = (3 * bounds - 2 * bounds.flip(0)).clamp(*self.limits)
+            past = (free - mean).abs() / (variance.detach() + TINY).sqrt()
+            share = far * (past / self.sure - 1).clamp(0, 1)
+            mean = mean.lerp(free.clamp(low.minimum(mean), high.maximum(mean)), share)
+            # The other estimates along time stay near the line, and were weighed on shorter gaps.
+            long = {"lead": far}
         # A gap beside a reading at its own stamp differs from it by about a step.
         variance = variance.where(~seen, self.roughness / 2)
-        return {
+        return long | {
             "estimates": torch.stack([mean, straight.where(found, mean)], 1),
             "variance": variance.detach(),
             "remoteness": remoteness(around, self.edges),
@@ -161,6 +185,30 @@ class AlongTime(Temporal):
             robust = len(group) > LARGEST_GROUP or len(self.shared.stamps) > 0
             weights.append(improve(grid, start, self.anchor, PASSES, robust))
         return tuple(weights)
+
+    def _rested(self, mean: Tensor, far: Tensor, x: Tensor, seen: Tensor, line: Timeline) -> Tensor:
+        """A path that passes a limit in a long gap has rested there, as an empty store does.
+
+        Then the reading after the gap tells only of the steps near it. The others are forecasts.
+        """
+        assert self.limits is not None
+        rests = (far > 0) & (mean != mean.clamp(*self.limits))
+        if self.causal or not rests.any():
+            return mean
+        before = earliest_true(rests) < earliest_true(seen).minimum(line.last[:, None] + 1)
+        after = latest_true(rests) > latest_true(seen).maximum(line.first[:, None] - 1)
+        ahead = self.replace(causal=True)._autoregress(x, seen, line)[0]
+        return mean.lerp(ahead, (far * after).maximum(before))
+
+    def _autoregress(self, x: Tensor, seen: Tensor, line: Timeline) -> tuple[Tensor, Tensor]:
+        """`_regress`, with the shared path where it is known."""
+        covered = self.shared.covers(line.stamp, self.step)
+        mean, variance = torch.zeros_like(x), torch.zeros_like(x)
+        for relative, where in ((True, covered), (False, ~covered)):
+            if where.any():
+                fills = self._regress(x, seen, line, relative)
+                mean[where], variance[where] = (part[where] for part in fills)
+        return mean, variance
 
     def _regress(
         self, x: Tensor, seen: Tensor, line: Timeline, relative: bool
