@@ -127,16 +127,16 @@ def at_penalty(
     return both[..., :-1], both[..., -1:]
 
 
-def pseudo_inverse(design: Tensor) -> Tensor:
+def pseudo_inverse(design: Tensor, steps: int) -> Tensor:
     """A⁺ by the iteration X ← 2X - XAX (Ben-Israel, 1965), which needs no SVD.
 
-    Each step doubles the range of singular values that is inverted. Fifty reach those above
-    about 1e-7 of the largest, and the last product clears what rounding left in the null space.
+    It inverts the singular values above about 2^(-steps / 2) of the largest, and the last product
+    clears what rounding left in the null space.
     """
     if design.shape[1] < design.shape[2]:
-        return pseudo_inverse(design.mT).mT
+        return pseudo_inverse(design.mT, steps).mT
     trace = design.square().sum((1, 2), keepdim=True)
     x = design.mT / trace.where(trace > ROUNDING, torch.inf)
-    for _ in range(50):
+    for _ in range(steps):
         x = torch.baddbmm(x, x @ design, x, beta=2, alpha=-1)
     return x @ design @ x

@@ -40,9 +40,19 @@ class LeastSquares(LocalFit):
     name = "lls"
     n_neighbors = 20
 
+    steps: int = 50  # of `pseudo_inverse`; formats 1 and 2 do not name it
+
+    def is_consistent(self) -> bool:
+        return self.steps in range(1, 64)
+
+    @classmethod
+    def fit(cls, training: Training) -> Self:
+        """More steps would invert what float32 rounding leaves of columns that are collinear."""
+        return cls(steps=42)
+
     def regress(self, rows: Query, near: Neighborhood) -> Regression:
         design, targets = _equations(rows, near)
-        return _about_the_mean(near, rows.z[:, None] @ pseudo_inverse(design) @ targets)
+        return _about_the_mean(near, rows.z[:, None] @ pseudo_inverse(design, self.steps) @ targets)
 
 
 @dataclass(frozen=True, eq=False)
