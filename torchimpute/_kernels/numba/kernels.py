@@ -30,7 +30,7 @@ def load() -> Backend:
     )
     donors = torch.eye(4, 2, dtype=torch.float64, device="cpu")
     z, observed = donors[:1], donors[:1] > 0
-    gaussian.condition(z, observed, z[0], donors, 1)
+    gaussian.condition(z, observed, z[0], donors[:2], 1)
     whole = alone(Normal(z[0], donors[:2]), 1)
     mixture.estimate(whole, z, observed, 1, True)
     mixture.expect(whole, z, observed, 1)

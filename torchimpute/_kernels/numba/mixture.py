@@ -24,6 +24,7 @@ from .lanes import (
 )
 from .launch import array, builder, inlined, kernel, launch
 from .logarithms import exp, log
+from .ridge import dot_over
 
 LANES = 8
 BLOCK = 32  # components whose diagonal distances are summed at once
@@ -323,7 +324,9 @@ def summarize(model: Tables, row: Row, n: int, detailed: bool, found: ndarray) -
             found[1, gap] = total(fill * soft) + model.centre[gap]
             found[2, gap] = mean + model.centre[gap]
         if detailed:
-            variance = _dot(root[i], root[i], i, n) * facts[SPREAD] + (fill - mean) * (fill - mean)
+            variance = dot_over(root[i], root[i], i, n) * facts[SPREAD] + (fill - mean) * (
+                fill - mean
+            )
             found[-1, gap] = total(variance * shares)
 
 
@@ -338,7 +341,7 @@ def _accumulate(
     weighted = lanes(covariance, LANES)
     for i in range(n):
         for j in range(i + 1):
-            weighted[i, j] = weighted[j, i] = _dot(root[i], root[j], i, n) * facts[SHARES]
+            weighted[i, j] = weighted[j, i] = dot_over(root[i], root[j], i, n) * facts[SHARES]
     parts, lines = vectors(filled, LANES), vectors(sums, LANES)
     for j in range(width):
         filled[j] = row.z[j]
@@ -370,12 +373,4 @@ def _invert(row: Row, n: int) -> None:
     for i in range(n):
         root[i, i] = lower[i, i]
         for j in range(i + 1, n):
-            root[i, j] = 0.0 - _dot(lower[j], root[i], i, j) * lower[j, j]
-
-
-@inlined
-def _dot(a: Any, b: Any, start: int, end: int) -> Any:
-    summed = a[start] * b[start]
-    for i in range(np.uint64(start + 1), np.uint64(end)):
-        summed += a[i] * b[i]
-    return summed
+            root[i, j] = 0.0 - dot_over(lower[j], root[i], i, j) * lower[j, j]

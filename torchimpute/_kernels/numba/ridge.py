@@ -273,3 +273,11 @@ def dot(a: ndarray, b: ndarray) -> Lanes:
     for i in range(len(a)):
         total += a[i] * b[i]
     return total
+
+
+@inlined
+def dot_over(a: ndarray, b: ndarray, start: int, end: int) -> Lanes:
+    total = like(a[0], 0.0)
+    for i in range(np.uint64(start), np.uint64(end)):
+        total += a[i] * b[i]
+    return total
