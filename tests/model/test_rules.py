@@ -91,6 +91,26 @@ KINDS = {  # each with how far off a row is, in units of what rounding allows
 }  # fmt: skip
 
 
+def trips(rows, seed):
+    rng = np.random.default_rng(seed)
+    km, speed = rng.gamma(3, 10, rows), rng.lognormal(3.5, 0.3, rows)
+    return pd.DataFrame({"km": km, "hours": km / speed, "speed": speed})
+
+
+@pytest.mark.parametrize("keep_rows", ["auto", False])
+@pytest.mark.parametrize("kind", [invoices, people, trips])
+def test_intervals_hold_the_gaps_that_a_product_leaves_open(kind, keep_rows):
+    hits = []
+    for seed in range(3):
+        truth = kind(2000, seed)
+        x = holed(truth, 0.1, seed + 10)
+        found = Imputer(keep_rows=keep_rows).fit(x).explain(x)
+        left_open = (found.std > 0.03 * truth.std()).to_numpy()[:, :3]
+        inside = abs(found.values - truth) <= 1.645 * found.std
+        hits.extend(inside.to_numpy()[:, :3][left_open])
+    assert 0.85 < np.mean(hits) < 0.95
+
+
 @pytest.mark.parametrize("options", [{}, {"keep_rows": False}, {"snap": True}], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 def test_rounded_sums_products_and_ratios_hold(kind, options):

@@ -15,6 +15,7 @@ from .._core.rules.constants import UnitConstants
 from .._core.rules.heaps import Heaps
 from .._core.rules.max_gap import MaxGap
 from .._core.rules.relation_search import find_relations
+from .._core.rules.relations import Relations
 from .._core.rules.rising import Rising
 from .._core.rules.rules import Rules
 from .._core.rules.skips import Skips
@@ -77,6 +78,8 @@ def with_rules(
             x, stage.encoding, rules.bounds, training.holdout.copies, _covariance(stage), errors
         )
         rules = rules.replace(rising=rising, relations=relations, searched=True)
+        if relations and validation:
+            stage = _calibrated_for_open_gaps(stage, relations, validation, training)
     if stage.reference is None and (training.lasting or options.snap):  # the rows will be gone
         least = FEWEST_CELLS if options.keep_rows is False else 1
         rules = rules.learn(stage.encoding, x.double(), least)
@@ -117,6 +120,23 @@ def _errors(stage: Stage, validation: Validation) -> Tensor:
     assert stage.blend is not None
     squares = validation.holdout.squared_error(stage.blend.mean(validation.found))
     return (squares / stage.marginals.variance).sqrt()[stage.encoding.first]
+
+
+def _calibrated_for_open_gaps(
+    stage: Stage, relations: Relations, validation: Validation, training: Training
+) -> Stage:
+    """Without the hidden cells that an identity settles, whose `std` is that of the rounding.
+
+    They are most of their columns' cells and by far the easiest, so the others would look easy too.
+    """
+    blend, encoding, (holdout, found, slots, _, x, *_) = stage.blend, stage.encoding, validation
+    if blend is None or blend.calibration is None or relations.identities is None:
+        return stage
+    filled = encoding.fill_in(x, blend.mean(found).gather(0, slots))
+    std = relations.settled(x, relations.apply(x, filled, encoding), encoding)
+    is_open = torch.zeros_like(holdout.hidden).scatter_(0, slots, std.isnan()[:, encoding.source])
+    validation = validation._replace(holdout=holdout._replace(hidden=holdout.hidden & is_open))
+    return stage.replace(blend=validation.calibrated(blend, stage, training))
 
 
 def _skips(stage: Stage, training: Training, method: Method) -> Skips | None:
