@@ -143,3 +143,18 @@ def test_a_factors_lowest_level_is_no_code_for_missing():
     gappy = holed(x, 0.1)
     lost = np.isnan(gappy[:, 0]) & (x[:, 0] == -5)
     assert np.median(torchimpute.impute(gappy)[lost, 0]) == pytest.approx(-5, abs=0.05)
+
+
+def test_a_rare_answer_is_drawn_in_its_share_though_small_groups_agree_on_the_other():
+    shares = []
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        run = rng.integers(0, 150, 600)
+        x = np.c_[rng.normal(size=(150, 5))[run], rng.random(600) < 0.12, rng.normal(size=(600, 3))]
+        gappy = holed(x, 0.3, seed + 10)
+        imputer, gaps = torchimpute.Imputer().fit(gappy), np.isnan(gappy[:, 5])
+        fitted_of(imputer).equations = None  # as for a layer, and wherever the fills have the lead
+        draws = imputer.sample(gappy, 20, generator=torch.Generator().manual_seed(0))
+        if has_matches(imputer):
+            shares.append(draws[:, gaps, 5].mean() / np.nanmean(gappy[:, 5]))
+    assert np.mean(shares) == pytest.approx(1, abs=0.09)

@@ -24,6 +24,7 @@ from .seeded import sort_keys, uniform
 
 ABSENT = -(2.0**50)  # the hash of a gap or of an unknown value; it makes any key negative
 MOST_FREEDOM = 8  # of one group in s², so that a heap such as 0 does not outweigh the others
+DRAWN_CAUTION = 3.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,6 +174,15 @@ class Matches(Part):
         mixed = (1 - trust) * (own + trust * step.square()) + trust * found.variance
         moved = z[:, targets] + trust * step
         return z.index_copy(1, targets, moved), variance.index_copy(1, targets, mixed)
+
+    def for_draws(self) -> Self:
+        """Trusting only the groups that are clearly better than the blend.
+
+        A group on its column's commonest value scatters least, so trust pulls towards that value.
+        That suits a fill's absolute error, but draws would have too much of a heap and no tail.
+        A group that is still trusted is seldom one by chance, so its v allows less for that.
+        """
+        return self.replace(caution=max(self.caution, DRAWN_CAUTION), scarcity=1.0)
 
     @property
     def targets(self) -> Tensor:

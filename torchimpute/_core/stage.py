@@ -209,6 +209,7 @@ class Stage(parts.Part):
             variance = calibration(variance, found.strata, neighbors and neighbors.distance)
         variance = torch.where(found.unfounded, self.marginals.variance, variance)
         if matches := self.matches:
+            matches = matches if chunk.batch.draw_seeds is None else matches.for_draws()
             z, variance = matches.apply(self._matching(matches, chunk, found), z, variance)
         variance = variance.maximum(calibration.least) if calibration else variance
         answer = self._where_skipped(chunk, Answer(z, variance, found))
