@@ -47,6 +47,19 @@ def test_answers_are_drawn_in_their_true_shares(route, dtype):
     np.testing.assert_allclose(draws.astype(float).corr(), truth.corr(), atol=0.05)
 
 
+@pytest.mark.parametrize("keep_rows", [True, False])
+def test_draws_among_many_answers_are_as_wide_as_the_fills_err(keep_rows):
+    rng = np.random.default_rng(0)
+    latent = rng.normal(size=(1500, 1)) + 0.3 * rng.normal(size=(1500, 5))
+    truth = pd.DataFrame(np.round(5 * latent))
+    x = holed(truth, share=0.1)
+    imputer, gaps = Imputer(keep_rows=keep_rows).fit(x), x.isna().to_numpy()
+    imputer._fitted.equations = None  # as for a layer, and wherever the fills have the lead
+    draws = np.stack(imputer.sample(x, 20, generator=torch.Generator().manual_seed(0)))
+    error = (imputer(x) - truth).to_numpy()[gaps].std()
+    assert draws.var(0, ddof=1)[gaps].mean() ** 0.5 == pytest.approx(error, rel=0.15)
+
+
 @pytest.mark.parametrize("method", ["auto", "rlls", "lls", "knn"])
 def test_every_kind_of_value_is_drawn_as_itself(method):
     rng = np.random.default_rng(0)

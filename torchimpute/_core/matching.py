@@ -17,6 +17,9 @@ STRICT_FREEDOM, FREEDOM = 100, 6  # of Student's densities: normal ones would wi
 # Donors that vary less than this share of their column's variance are not bent far to reach the
 # fill, unless the match is strict. In a heap with a long tail, the fill is itself noisy.
 SLACK = 0.1
+# Student's density has more variance than its scale, which is lessened to suit. But it is widened
+# by the squared share of donors at one end: a variance that suits 90% of a heap hides its tail.
+SCALE, FOR_A_HEAP = 0.8, 6.0
 MARGIN = 1e-4  # of the donors' range: no finite tilt takes their mean to its end
 NEWTON_STEPS = 6
 WHOLE = 2**52  # a CDF counts up to this in whole numbers, since CUDA sums floats in no fixed order
@@ -47,7 +50,9 @@ class Choices(NamedTuple):
         t, aim = (z - centre) / spread.sqrt(), (fill[:, None] - centre) / spread.sqrt()
         reachable, least = _reach(t.where(shares > 0, 0.0), shares > 0, aim)
         aim, target = reachable.where(strict, aim), variance[:, None] / spread
-        target = target.maximum(least).where(strict, 2 * target).clamp(1e-6, 1)
+        heap = shares.where((z == z[:, :1]) | (z == z[:, -1:]), 0.0).amax(1, keepdim=True)
+        widening = SCALE + FOR_A_HEAP * heap.square()
+        target = target.maximum(least).where(strict, widening * target).clamp(1e-6, 1)
         freedom = torch.where(strict, STRICT_FREEDOM, FREEDOM)
         slack, sides = SLACK * whole[:, None] / spread, _sides(t - aim)
 

@@ -181,16 +181,12 @@ def _choices(
     donors = _random_donors(
         row, feature, RANDOM_DONORS if near is None else BESIDE_NEIGHBORS, stage, chunk
     )
-    variance = answer.variance.nan_to_num(posinf=0.0)
     if near is not None:
         donors = donors._replace(shares=donors.shares * torch.where(few, AMONG_FEW, AMONG_MANY))
         donors = Donors(*(torch.cat(pair, 1) for pair in zip(near, donors, strict=True)))
-        assert stage.blend is not None
-        raw = stage.blend.raw_variance(answer.estimates, answer.z)
-        raw = raw.index_fill(1, stage.matches.targets, 0) if stage.matches else raw
-        variance = variance.maximum(raw)  # a gain that suits 90% of a heap's errors hides its tail
+    variance = answer.variance[row, feature].nan_to_num(posinf=0.0)
     whole = stage.marginals.variance[feature]
-    return Choices.of(*donors, answer.z[row, feature], variance[row, feature], whole, few)
+    return Choices.of(*donors, answer.z[row, feature], variance, whole, few)
 
 
 def _random_donors(row: Tensor, feature: Tensor, count: int, stage: Stage, chunk: Chunk) -> Donors:
