@@ -59,6 +59,13 @@ def test_a_coefficient_is_not_shrunk(term, rows, lost, useless, tables, allowed)
     assert abs(np.mean(errors)) < allowed * 0.5
 
 
+def test_no_choice_is_made_among_a_few_products():
+    """An interaction that was left out by chance would be shrunk, with a narrow interval."""
+    for seed in range(5):
+        (equation,) = Imputer().fit(study("x", 1000, seed)[1])._fitted.equations.equations
+        assert (equation.pairs > 0).all(0).sum() >= 4
+
+
 def test_an_equation_of_two_values_is_a_logistic_regression():
     sm = pytest.importorskip("statsmodels.api")
     rng = np.random.default_rng(0)

@@ -99,7 +99,7 @@ class Equations(Part):
     # In deviations. Past it a predictor grows by its log, lest a few far rows set the terms.
     linear_range: Annotated[Tensor, Form("features")]
     equations: tuple[Equation, ...] = ()
-    sweeps: int = 3
+    sweeps: int = 2
 
     @classmethod
     def for_table(cls, x: Tensor, encoding: Encoding) -> Self:

@@ -16,7 +16,7 @@ from ..encodings.encoding import Encoding
 from ..linalg.cholesky import inverse, inverse_root
 from .equations import Equation, Equations
 
-MOST_BINS, FEWEST_BINS, VALUES_EACH = 20, 8, 8
+MOST_BINS, FEWEST_BINS, VALUES_EACH = 32, 8, 6
 FEWEST_AT_END = 5
 KNOTS = 12  # values that are kept of each bin
 BY_RANK = 0.6  # bins are spaced this much by rank and the rest by value, to resolve the tails
@@ -31,8 +31,9 @@ LEAST_SCORE = 0.01
 RELATED = 10.0  # the χ² of a correlation that is no chance
 OUTLIERS = 0.1  # rows that are expected to defy the equation; any that do get little weight
 # On the coefficients' error, where the rows with a gap differ from those that were learnt from.
-# The equation is then less right for them, and their values may lie past the known ones.
-EXTRAPOLATING = 1.5
+# The equation is then less right for them, and their values may lie past the known ones, where no
+# draw does. That matters more to a curve than to a line.
+BEYOND_A_LINE, BEYOND_A_CURVE = 1.5, 2.0
 PROBES, PROBED_ROWS = 16, 512  # errors and rows, to see what the errors do to the bins' shares
 RIDGE = 0.01  # keeps a coefficient finite where a predictor separates the bins
 NEWTON_STEPS, SETTLED = 12, 0.2  # the second is a gain in the log likelihood
@@ -134,7 +135,8 @@ class Regression:
 
         Noise on a logit raises its mean odds, so the intercepts are set to keep the bins' shares.
         """
-        caution = self.optimism * (EXTRAPOLATING if self.extrapolates else 1.0)
+        beyond = BEYOND_A_CURVE if self.curvature > RELATED else BEYOND_A_LINE
+        caution = self.optimism * (beyond if self.extrapolates else 1.0)
         root = caution * inverse_root(self._derivatives(self.equation)[2])
         root = root[torch.ones_like(root).tril() > 0].float()
         equation, rows = self.equation.replace(root=root), self.predictors[:, 0]
@@ -221,11 +223,15 @@ class Regression:
 
         needed = torch.full_like(found, torch.inf)
         families = [(~curved, CHANCE_IN_LINES * self.count)]
-        if curves:  # one that is found brings weaker ones with it
-            families += [(curved & allowed, CHANCE_IN_CURVES * self.count + self.curvature / 2)]
+        if curves:  # one that is found brings weaker ones with it, but not all that there are
+            more_chance = min(self.curvature, CHANCE_IN_LINES * self.count) / 2
+            families += [(curved & allowed, CHANCE_IN_CURVES * self.count + more_chance)]
         for whole, chance in families:
             for family in whole, whole & is_related:
-                needed[family] = _threshold(int(family.sum()), chance)
+                # Intervals do not allow for the choice of terms, so none is made among a few.
+                tests = int(family.sum())
+                few = tests <= CHANCE_IN_LINES * self.count
+                needed[family] = LEAST_SCORE if few else _threshold(tests, chance)
         taken, term = (pairs[:, :, None] == equation.pairs[:, None]).all(0).nonzero().unbind(1)
         needed[taken, equation.kinds[term]] = torch.inf
         most = min(MOST_CANDIDATES, int(needed.isfinite().sum()))
@@ -247,7 +253,7 @@ def _threshold(tests: int, allowed: float) -> float:
     """
     from scipy.special import chdtri  # slow to import
 
-    return max(chdtri(3, min(allowed / max(tests, 1), 1.0)), LEAST_SCORE)
+    return max(chdtri(3, min(allowed / tests, 1.0)), LEAST_SCORE)
 
 
 def _bins(values: Tensor, z: Tensor, is_category: bool) -> Tensor:
