@@ -16,6 +16,7 @@ from typing import Annotated, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 from torch.special import ndtr, ndtri
 
 from .. import noise
@@ -55,12 +56,16 @@ class Equation(Part):
 
     def products(self, predictors: Tensor) -> Tensor:
         """u[a] · u[b] for each term; (terms, ...) from (predictors, ...)."""
-        return predictors[self.pairs[0]] * predictors[self.pairs[1]]
+        a, b = (predictors.index_select(0, own) for own in self.pairs)
+        return a.mul_(b)
 
     def logits(self, products: Tensor, coefficients: Tensor) -> Tensor:
-        """(..., bins) from (terms, ...). The coefficients broadcast against those."""
+        """(..., bins) from (terms, ...). For draws, the coefficients may be (..., draws, 1)."""
         intercepts, slopes = coefficients.movedim(0, -1).tensor_split([len(self.values)], -1)
-        return (products.movedim(0, -1) * slopes) @ self.statistics[:, self.kinds].T + intercepts
+        # There are far fewer statistics than terms or bins, so the terms are summed for each first.
+        slopes = slopes[..., None] * one_hot(self.kinds, self.statistics.shape[1])
+        sums = products.movedim(0, -1) @ (slopes if slopes.ndim == 2 else slopes.squeeze(-3))
+        return (sums @ self.statistics.T).add_(intercepts)
 
     def errors(self, seeds: Tensor) -> Tensor:
         """(coefficients, draws). All the rows of a draw share them, as Rubin's rules need."""
@@ -78,8 +83,8 @@ class Equation(Part):
         """
         products = self.products(predictors)
         logits, shifts = (self.logits(products, own) for own in (self.coefficients, errors))
-        shifts = shifts - (logits.softmax(-1) * shifts).sum(-1, keepdim=True)
-        return (logits + shifts.clamp(-MOST_SHIFT, MOST_SHIFT)).softmax(-1)
+        shifts -= (logits.softmax(-1) * shifts).sum(-1, keepdim=True)
+        return shifts.clamp_(-MOST_SHIFT, MOST_SHIFT).add_(logits).softmax(-1)
 
     def value_in(self, bins: Tensor, uniform: Tensor, smooth: Tensor) -> Tensor:
         """A value from within each bin, which lies between two known ones if it is `smooth`."""
@@ -146,7 +151,7 @@ class Equations(Part):
                 # A row with one gap has nothing to settle, and needs only the last sweep.
                 (rows,) = (gaps[:, each.column] & (several | (sweep == 0))).nonzero().unbind(1)
                 keys = mix(seeds[:, rows], sweep, each.column)
-                cdf = cumulate(each.probabilities(state[:, :, rows], own))
+                cdf = cumulate(each.probabilities(state.index_select(2, rows), own))
                 feature = encoding.first[each.column]
                 uniform = to_uniform(keys) if sweep else _uniform(keys, batch, rows, feature)
                 bins = pick(cdf, uniform[..., None])[..., 0]

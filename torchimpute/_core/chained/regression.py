@@ -98,7 +98,7 @@ class Regression:
         """Add the terms that pass their tests: linear ones, and perhaps squares and products."""
         kinds, pairs, needed, curved = self._candidates(curves)
         old, count = self.equation, len(self.equation.coefficients)
-        _, gradient, information = self._derivatives(_with_terms(old, kinds, pairs))
+        _, gradient, information = whole = self._derivatives(_with_terms(old, kinds, pairs))
         explained = information[count:, :count] @ inverse(information[:count, :count])
         gradient = gradient[count:] - explained @ gradient[:count]
         information = information[count:, count:] - explained @ information[:count, count:]
@@ -115,13 +115,14 @@ class Regression:
             gradient = gradient - share * gradient[best]
             information = information - share.outer(information[best])
         self.equation = _with_terms(old, kinds[chosen], pairs[:, chosen])
-        self.maximize()
+        kept = kinds.new_tensor([*range(count), *(count + each for each in chosen)])
+        self.maximize((whole[0], whole[1][kept], whole[2][kept][:, kept]))
 
-    def maximize(self) -> None:
-        """By Newton's method, with a step halved where it overshoots."""
+    def maximize(self, first: tuple[float, Tensor, Tensor] | None = None) -> None:
+        """By Newton's method, from the `first` derivatives. A step that overshoots is halved."""
         equation, best, step = self.equation, -torch.inf, 0 * self.equation.coefficients
         for _ in range(NEWTON_STEPS):
-            likelihood, gradient, information = self._derivatives(equation)
+            (likelihood, gradient, information), first = first or self._derivatives(equation), None
             if likelihood > best:
                 self.equation, best, step = equation, likelihood, inverse(information) @ gradient
                 if step @ gradient < 2 * SETTLED:
@@ -183,16 +184,19 @@ class Regression:
         """The penalized log likelihood, its gradient, and Fisher's information."""
         likelihood, weights, bins, products, p, means, residuals = self._evaluate(equation)
         statistics, kinds = equation.statistics.T, equation.kinds
-        weighted, expected = products * weights, weights @ p
-        by_terms = (residuals[kinds] * weighted).sum(1)
+        weighted, expected = p * weights[:, None], weights @ p
+        by_terms = (products @ (residuals * weights).T).gather(1, kinds[:, None])[:, 0]
         gradient = torch.cat([totals_by(bins, weights, len(expected)) - expected, by_terms])
 
-        across = (weighted @ p) * statistics[kinds] - (means[kinds] * weighted) @ p
-        among = across.new_empty(len(kinds), len(kinds))
-        for kind in kinds.unique().tolist():
+        across, among = (p.new_empty(len(kinds), size) for size in (len(expected), len(kinds)))
+        for kind in kinds.unique().tolist():  # each against itself and the later ones
+            (own,), (rest,) = (each.nonzero().T for each in (kinds == kind, kinds >= kind))
+            terms = products.index_select(0, own)
+            across[own] = terms @ (statistics[kind] - means[kind, :, None]).mul_(weighted)
             covariances = (statistics * statistics[kind]) @ p.T - means * means[kind]
-            among[kinds == kind] = weighted[kinds == kind] @ (covariances[kinds] * products).T
-        left = torch.cat([expected.diag() - (p.T * weights) @ p, across])
+            block = terms @ (covariances * weights)[kinds[rest]].mul_(products[rest]).T
+            among[rest[:, None], own], among[own[:, None], rest] = block.T, block
+        left = torch.cat([expected.diag() - weighted.T @ p, across])
         information = torch.cat([left, torch.cat([across.T, among])], 1)
 
         ridge = pad(torch.full_like(by_terms, RIDGE), (len(expected), 0), value=RIDGE**2)
