@@ -108,7 +108,7 @@ def with_validated_guesses(stage: Stage, validation: Validation, training: Train
     reference, estimates = stage.reference, validation.estimates
     if not (reference and stage.blend) or estimates is None:
         return stage
-    if len(reference.rows) < len(training.x):
+    if reference.relevance is None or len(reference.rows) < len(training.x):  # as in `refit`
         return stage
     rows, fills = validation.holdout.rows, (estimates * stage.blend.weights[0]).sum(1)
     guessed = reference.donors[rows].where(training.shown[rows], fills)
