@@ -51,3 +51,22 @@ def test_they_stop_at_an_end_that_their_readings_pile_up_on():
     valve = (50 + 5 * (table["air"] + 5) + rng.normal(0, 1, 366)).clip(upper=100)
     filled = impute(table.assign(valve=valve.mask(SUMMER)), time="date")["valve"]
     assert filled.max() < 100.01 and rmse(filled, valve) < 5
+
+
+def test_a_season_that_is_lost_every_year_is_still_filled_from_what_drives_it():
+    rng, day = np.random.default_rng(0), np.arange(3 * 365)
+    air, depth = 7 - 16 * np.cos((day - 15) / 365 * 2 * np.pi) + rng.normal(0, 4, len(day)), [60.0]
+    for degrees in air[1:]:
+        depth.append(max(0, depth[-1] + (rng.gamma(0.3, 4) if degrees < 0 else -1.2 * degrees)))
+    snow = np.where(SUMMER[day % 365], np.nan, np.round(depth))
+    table = pd.DataFrame({"air": air, "snow": snow}, pd.date_range("2017", periods=len(day)))
+    assert impute(table, time=True)["snow"][table.index.month.isin([7, 8])].max() <= 12
+
+
+def test_a_season_that_was_read_in_other_years_follows_them_beside_an_unrelated_column():
+    rng, day = np.random.default_rng(0), np.arange(4 * 365)
+    water, lost = 10 - 12 * np.cos(2 * np.pi * day / 365.25), (day > 820) & (day < 1000)
+    read = np.where(lost, np.nan, water + rng.normal(size=len(day)))
+    stamps = pd.date_range("2017", periods=len(day))
+    table = pd.DataFrame({"water": read, "wind": rng.gamma(4, 1, len(day))}, stamps)
+    assert np.abs(impute(table, time=True)["water"] - water)[lost].mean() < 2

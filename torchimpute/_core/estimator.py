@@ -58,6 +58,7 @@ class Prediction(NamedTuple):
     spread: Tensor | None = None
     # (rows, features) how far its first estimate takes the place of those that are `led`.
     lead: Tensor | None = None
+    firm: Tensor | None = None  # (rows, features) True where it gives way to no `lead`
     # From an estimator that holds rows:
     neighbors: Tensor | None = None  # (rows, K or more) among its donors; -1 for none
     distance: Tensor | None = None  # (rows,) to the nearest, as a root mean square over features

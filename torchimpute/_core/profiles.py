@@ -70,6 +70,10 @@ class Profile(Part):
         phase = ((stamp - self.origin) / self.period).frac()
         return (phase * slots + 0.499).nan_to_num().floor().long() % slots
 
+    def was_read(self, stamp: Tensor) -> Tensor:
+        """True where the slot had readings of its own. Those without all have one mean."""
+        return (self.mean != self.mean.roll(1, 1))[:, self.slot(stamp)]
+
     def paths(self, y: Tensor, around: Readings) -> tuple[Tensor, Tensor]:
         """The mean at each point, and that plus a line between the readings' scores."""
         slot = self.slot(around.timeline.stamp)

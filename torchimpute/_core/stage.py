@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -180,7 +180,8 @@ class Stage(parts.Part):
         found = [prepared(chunk, each) for each in self.contextual]
         for leader, i in itertools.product(list(found), range(len(found))):
             if leader.lead is not None and self.contextual[i].led:
-                moved = found[i].estimates.lerp(leader.estimates[:, :1], leader.lead[:, None])
+                share = leader.lead if (firm := found[i].firm) is None else leader.lead * ~firm
+                moved = found[i].estimates.lerp(leader.estimates[:, :1], share[:, None])
                 found[i] = found[i]._replace(estimates=moved)
         beside = torch.zeros_like(chunk.observed, dtype=torch.uint8)
         classes = [beside if each.remoteness is None else each.remoteness for each in found]
@@ -271,7 +272,6 @@ class Stage(parts.Part):
 
 def prepared(chunk: Chunk, estimator: Estimator) -> Prediction:
     """The chunk's rows of what an estimator with a reach has predicted."""
-    own = chunk.batch.prepared
-    estimates, *rest = (own.get(f"{estimator.name}.{name}") for name in Prediction._fields[:4])
-    assert estimates is not None
-    return Prediction(estimates, rest[0], rest[1], rest[2], lead=own.get(f"{estimator.name}.lead"))
+    names = "estimates", "variance", "alpha", "remoteness", "lead", "firm"
+    own: Any = {name: chunk.batch.prepared.get(f"{estimator.name}.{name}") for name in names}
+    return Prediction(**own)

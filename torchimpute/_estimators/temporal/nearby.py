@@ -27,7 +27,7 @@ from ..._core.timeline import Timeline
 from ..._core.training import Training
 from .base import Temporal
 from .partners import Partners
-from .periods import calendar_periods
+from .periods import YEAR, calendar_periods
 from .scales import remoteness
 from .spikes import find_spikes
 from .weights import fit_weights
@@ -92,6 +92,9 @@ class Nearby(Temporal):
             self.scales.backward(mean), self.scales.backward(straight.T)
         )
         found = {"estimates": estimate[:, None], "remoteness": remoteness(around)}
+        if self.profiles and self.profiles[-1].period > YEAR / 2:
+            # It knows the season from other years, which a step's changes hardly show.
+            found["firm"] = self.profiles[-1].was_read(line.stamp).T
         if detailed:
             found["variance"] = self.scales.variance(mean, self.deviation.gather(1, stratum).T)
             found["spread"] = self._local_roughness(y, around).T
