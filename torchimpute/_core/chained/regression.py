@@ -233,8 +233,9 @@ class Regression:
         for whole, chance in families:
             for family in whole, whole & is_related:
                 # Intervals do not allow for the choice of terms, so none is made among a few.
+                # But in a category, idle terms flatten the odds and so weaken the slopes.
                 tests = int(family.sum())
-                few = tests <= CHANCE_IN_LINES * self.count
+                few = tests <= CHANCE_IN_LINES * self.count * bool(squared.any())
                 needed[family] = LEAST_SCORE if few else _threshold(tests, chance)
         taken, term = (pairs[:, :, None] == equation.pairs[:, None]).all(0).nonzero().unbind(1)
         needed[taken, equation.kinds[term]] = torch.inf
