@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from generators import proteins
-from scipy.stats import norm
+from scipy.stats import norm, ttest_ind
 
 from torchimpute import Imputer
 from torchimpute._estimators.censored.cells import last_values
@@ -109,8 +109,25 @@ def test_fills_match_importance_sampling(fitted, row):
     draws = imputer.sample(x, 2000, generator=torch.Generator().manual_seed(0))[:, 0]
     draws = (encoding.place(draws) * estimator.slope + estimator.shift).numpy()
     cdf = np.bincount(kind, weights).cumsum() / weights.sum()
-    weights = weights * (kind == np.searchsorted(cdf, estimator.least_chance))
+    chosen = np.searchsorted(cdf, estimator.least_chance)
+    weights = weights * (kind == (chosen if chosen > estimator.slight else 0))
     mean = np.average(y, 0, weights)
     deviation = np.average((y - mean) ** 2, 0, weights) ** 0.5
     np.testing.assert_allclose(draws.mean(0)[gaps], mean[gaps], atol=0.07)
     np.testing.assert_allclose(draws.std(0)[gaps], deviation[gaps], rtol=0.2)
+
+
+def test_a_draws_gaps_do_not_repeat_a_cohorts_slight_differences():
+    rng, condition = np.random.default_rng(0), np.repeat([-0.5, 0.5], 8)
+    large = rng.random((2000, 1)) < 0.1
+    truth = rng.normal(22, 2, large.shape) + rng.normal(0, 0.4, (2000, 16))
+    truth += condition * rng.normal(0, np.where(large, 2, 0.3))
+    lost = rng.random(truth.shape) < np.maximum(norm.cdf((20.3 - truth) / 0.8), 0.02)
+    x = np.where(lost, np.nan, 2**truth)
+    drawn = Imputer(censored="below").fit(x).sample(x, 1, generator=torch.Generator())[0]
+    rows = ~large[:, 0] & (lost.sum(1) > 3) & ~lost.all(1)
+    found, complete = (
+        (ttest_ind(*np.split(own[rows], 2, 1), axis=1).pvalue < 0.01).sum()
+        for own in (np.log2(drawn), truth)
+    )
+    assert found < 0.6 * complete

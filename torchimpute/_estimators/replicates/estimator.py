@@ -47,6 +47,9 @@ class Replicates(Estimator):
     # A t-test treats draws as readings, so a change that is drawn by chance becomes a false
     # discovery. Draws therefore take this quantile of the posterior over the kinds of change.
     least_chance: float = 0.3
+    # And they take so many of the least kinds for no change. Between the halves of a cohort most
+    # rows differ a little, and gaps that repeated the readings' difference would make it look sure.
+    slight: int = 1
 
     def named_sizes(self) -> dict[str, int]:
         return {"samples": len(self.columns)}
@@ -95,6 +98,7 @@ class Replicates(Estimator):
         second, picks, nudges = more.split([width, count + 1, count + 1], 2)
 
         kind = (found.joint.sum((2, 3)).cumsum(1) < self.least_chance).sum(1, keepdim=True)
+        kind = kind * (kind > self.slight)
         row = torch.arange(len(y), device=y.device)[:, None]
         state = _pick(found.joint[row, kind].flatten(1), picks[..., -1])  # (rows, draws)
         noise, common = state // len(model.nodes), state % len(model.nodes)
