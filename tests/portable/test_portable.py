@@ -134,12 +134,15 @@ def test_a_wide_table():
     assert_same(imputer.portable(keep_rows=True)(x), imputer(x))
 
 
-def test_a_frame_with_many_levels_an_order_and_snap():
+@pytest.mark.parametrize("keep_rows", [False, True])
+def test_a_frame_with_many_levels_an_order_and_snap(keep_rows):
     x = gappy(900, 3)
     x[:, 0], x[:, 1:] = (100 * x[:, 0]).round(), (3 * x[:, 1:]).round()
     frame = pd.DataFrame(x.numpy(), columns=["town", "grade", "count"])
     frame["town"], frame["grade"] = pd.Categorical(frame["town"]), pd.Categorical(frame["grade"])
-    imputer = Imputer(categorical=["town"], ordinal=["grade"], snap=True).fit(frame[:800])
+    options = {"categorical": ["town"], "ordinal": ["grade"], "snap": True}
+    imputer = Imputer(**options, keep_rows=keep_rows or "auto").fit(frame[:800])
+    assert (fitted_of(imputer).model.reference is not None) == keep_rows
     encoding = fitted_of(imputer).model.encoding
     assert encoding.ordinals and len(encoding.scored[0].table) > lowering.MOST_COMPARED
     for j, column in enumerate(imputer.columns[:2]):

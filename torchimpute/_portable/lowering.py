@@ -115,6 +115,8 @@ class StandIns(TorchFunctionMode):
             return (table[index] * kwargs["per_sample_weights"][..., None]).sum(1)
         if function is Tensor.clamp_:  # likewise
             return args[0].copy_(torch.clamp(*args, **kwargs))
+        if function is Tensor.split and isinstance(args[1], int) and kwargs == {"dim": 0}:
+            return (args[0],)  # blocks of rows, of which the graph would keep only the first
         if function is Tensor.__getitem__ and _takes_every_feature(*args):
             # Then any order will do. With the same one for all rows, a features × features matrix
             # is not copied for each of them.
