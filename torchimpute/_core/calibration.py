@@ -13,7 +13,7 @@ from .parts import Form, Part
 from .training import Training
 
 FAMILIAR = 0.95  # the share of the holdout's distances and variances that count as tested
-CHOICES = 24  # about how many numbers are fitted to the hidden cells
+EASY = 60  # hidden cells; with about so few, the variances grow by a sixth
 APART = 10  # times the typical variance, from which a cell is of a harder kind
 SHORT = 6  # the strata before this one are those of gaps in runs of up to five steps
 FEW, ENOUGH = 8, 20  # values in a column: up to FEW, nothing is known of it but their scatter
@@ -74,7 +74,8 @@ class Calibration(Part):
                 sizes = (~own.isnan()).sum(0).double()
                 gain[kind] *= (_log_gain(own) * sizes / (sizes + PRIOR_CELLS)).exp()
         # The same cells chose the estimators and their weights, so a few of them look too easy.
-        gain = gain * (1 + CHOICES / (counts.sum() + 3 * CHOICES))
+        # Among more, that is offset by their rows having more gaps than the table's.
+        gain = gain * (1 + (EASY / (counts.sum() + 1.5 * EASY)) ** 2)
         gain = gain.where(numeric, 1.0)
 
         ceiling = quantiles(raw, FAMILIAR)[0].nan_to_num()
