@@ -93,6 +93,15 @@ def proteins(rows=200):
     return lost_below(2 * rng.normal(size=(rows, 1)) + change + 0.3 * rng.normal(size=(rows, 6)))
 
 
+def season(steps=200):
+    """Air, a store that its warmth empties and that is not read for a season, and the day."""
+    day = np.arange(steps)
+    air = -10 * np.cos(day * 2 * np.pi / steps) + 2 * rng.normal(size=steps)
+    level = 100 - air.cumsum()
+    store = level - np.minimum.accumulate(np.minimum(level, 0))
+    return np.c_[air, np.where((day > 70) & (day < 170), np.nan, store), day]
+
+
 answers, series = holed(survey()), holed(log(2, 160), spare=2)
 kinds = {"categorical": [0, 2], "ordinal": [3]}
 CASES = {
@@ -111,12 +120,13 @@ CASES = {
     "matches": (holed(experiment()), {}),
     "rules": (ruled(), {"categorical": [6]}),
     "stations": (stations(), {"time": 4, "group": 5}),
+    "season": (season(), {"time": 2}),
     "proteins": (proteins(), {"censored": "below"}),
     **{method: (holed(related(60, 4)), {"method": method}) for method in ("rlls", "lls", "knn")},
 }
 results, saved = {}, set()
 for name, (x, options) in CASES.items():
-    imputer, asked = Imputer(**options).fit(x), x[:40]
+    imputer, asked = Imputer(**options).fit(x), x if name == "season" else x[:40]
     imputer.save(f"{name}.pt")
     found = imputer.explain(asked)._asdict() | {"x": asked, "forward": imputer(asked)}
     results |= {f"{name}/{part}": value for part, value in found.items()}
