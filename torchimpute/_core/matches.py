@@ -127,7 +127,7 @@ class Matches(Part):
         keys = _keys(levels, members, x)
         usable = (keys >= 0) & known[:, features]
         row, lookup = usable.nonzero(as_tuple=True)
-        keys, order = sort_keys(keys[usable])
+        keys, order = sort_keys(keys[usable], stable=False)
         keys, sizes = keys.unique_consecutive(return_counts=True)
         lookup, values = lookup[order], z[row, features[lookup]][order]
         group = torch.repeat_interleave(sizes)

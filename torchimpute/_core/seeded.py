@@ -20,15 +20,16 @@ def some_rows(count: int, most: int | None, device: torch.device) -> Tensor:
     return uniform(count, device=device).topk(most).indices.sort().values
 
 
-def sort_keys(keys: Tensor) -> tuple[Tensor, Tensor]:
-    """`keys.sort(stable=True)` for hashes. NumPy is many times faster, but not stable."""
+def sort_keys(keys: Tensor, stable: bool = True) -> tuple[Tensor, Tensor]:
+    """`keys.sort` for hashes. NumPy is many times faster, unless many ties must be made stable."""
     if not keys.is_cpu:
         return tuple(keys.sort(stable=True))  # type: ignore[return-value]
     order = keys.numpy().argsort()
     ordered = keys.numpy()[order]
-    same = np.r_[False, ordered[1:] == ordered[:-1], False]
-    tied = np.flatnonzero(same[1:] | same[:-1])
-    order[tied] = order[tied][np.lexsort([order[tied], ordered[tied]])]
+    if stable:
+        same = np.r_[False, ordered[1:] == ordered[:-1], False]
+        tied = np.flatnonzero(same[1:] | same[:-1])
+        order[tied] = order[tied][np.lexsort([order[tied], ordered[tied]])]
     return torch.from_numpy(ordered), torch.from_numpy(order)
 
 
