@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._core.batch import Keys, Limits
 from .._core.columnwise import extremes, quantiles
-from .._core.constants import FEWEST_CELLS, ROUNDING
+from .._core.constants import FEWEST_CELLS, PRIOR_CELLS, ROUNDING
 from .._core.encodings.bounds import same_sign
 from .._core.encodings.outliers import for_later_rows, tighter, unbounded
 from .._core.linalg.cholesky import inverse
@@ -136,7 +136,13 @@ def _calibrated_for_open_gaps(
     std = relations.settled(x, relations.apply(x, filled, encoding), encoding)
     is_open = torch.zeros_like(holdout.hidden).scatter_(0, slots, std.isnan()[:, encoding.source])
     validation = validation._replace(holdout=holdout._replace(hidden=holdout.hidden & is_open))
-    return stage.replace(blend=validation.calibrated(blend, stage, training))
+    calibration = validation.calibrated(blend, stage, training).calibration
+    assert calibration is not None
+    # Few cells may be left, and those are too little evidence for narrower intervals.
+    left, settled = ((holdout.hidden & each).sum(0) for each in (is_open, ~is_open))
+    doubt = (2 * PRIOR_CELLS / (left + 2.0 * PRIOR_CELLS)).where(settled > left, 0.0)
+    gain = calibration.gain / calibration.gain.clamp_max(1) ** doubt
+    return stage.replace(blend=blend.replace(calibration=calibration.replace(gain=gain)))
 
 
 def _skips(stage: Stage, training: Training, method: Method) -> Skips | None:
