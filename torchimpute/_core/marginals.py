@@ -45,8 +45,7 @@ class Marginals(Part):
             untested = (evidence.double() @ self.apart.double() > 0) & ~chunk.observed
             overall = values[:, :1] if predictions[0].neighbors is None else self.mean
             values, unfounded = torch.where(untested[:, None], overall, values), lone | untested
-        share = lone[:, None].to(values.dtype)  # arithmetic is far faster than `where`
-        return values.lerp(self.mean, share).clamp(*self.ends), unfounded
+        return torch.where(lone[:, None], self.mean, values).clamp(*self.ends), unfounded
 
     def bridged(self, chunk: Chunk) -> Tensor:
         """True at the gaps that are apart from some of the row's evidence, but not from all."""
