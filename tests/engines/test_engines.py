@@ -117,6 +117,13 @@ def test_a_fill_is_lazy_and_equals_a_single_process(engine, lazy, fitted):
     assert dict(declared) | {"day": pl.Date} == dict(expected.schema)
 
 
+def test_workers_on_either_back_end_agree_where_rows_tie_on_their_categories(fitted):
+    found = [Imputer(backend=backend) for backend in ("torch", "numba")]
+    for imputer in found:
+        imputer.load_state_dict(fitted.state_dict())
+    assert_same(*(imputer(mixed()) for imputer in found))
+
+
 def test_a_later_filter_or_selection_changes_no_fill(engine, lazy, fitted):
     filled = fitted(lazy(mixed()))
     if engine.name == "polars":

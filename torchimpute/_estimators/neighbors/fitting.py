@@ -42,6 +42,7 @@ WORTH_REFRESHING = 0.4  # of the blend: for each such share that they have, they
 FINE, BESIDE_FINE = 100, 24  # components of a mixture, and the neighbours beside it
 RELEVANCE_ROWS, FEWEST_RELEVANCE_ROWS = 48, 96  # at most, for each feature; at least, in all
 LEAST_RELEVANCE = 0.05
+CERTAIN = 1e-3  # a category's chance that lies so near to 0 or 1
 
 
 def price(training: Training, stage: Stage) -> float | None:
@@ -111,7 +112,7 @@ def with_validated_guesses(stage: Stage, validation: Validation, training: Train
     if reference.relevance is None or len(reference.rows) < len(training.x):  # as in `refit`
         return stage
     rows, fills = validation.holdout.rows, (estimates * stage.blend.weights[0]).sum(1)
-    guessed = reference.donors[rows].where(training.shown[rows], fills)
+    guessed = reference.donors[rows].where(training.shown[rows], _on_levels(fills, stage))
     reference = reference.replace(donors=reference.donors.index_copy(0, rows, guessed))
     owner = next(each for each in stage.estimators if each.name == "neighbors")
     return stage.swapping(owner.replace(reference=reference))
@@ -122,8 +123,22 @@ def _refreshed(estimator: Kind, known: Tensor, training: Training, stage: Stage)
     runner = _runner(stage.swapping(estimator), training)
     donors = estimator.reference.donors.clone()
     for own, (guess,) in runner.over(lambda c: (runner.stage.predict(c).z,), training.batch, False):
-        donors[own] = donors[own].where(known[own], guess)
+        donors[own] = donors[own].where(known[own], _on_levels(guess, stage))
     return estimator.with_reference(donors=donors)
+
+
+def _on_levels(guesses: Tensor, stage: Stage) -> Tensor:
+    """With an all but certain category exactly on its level.
+
+    A donor that is a rounding error away from a tie would be ranked differently by each back end.
+    """
+    encoding = stage.encoding
+    if not len(encoding.categorical):
+        return guesses
+    chance = guesses * encoding.scale + encoding.offset
+    certain = ((chance - chance.round()).abs() < CERTAIN) & encoding.level.isfinite()
+    exact = (chance.round() - encoding.offset) / encoding.scale
+    return exact.where(certain & (encoding.scale > 0), guesses)
 
 
 def _count(local: LocalFit, training: Training, stage: Stage) -> int:
